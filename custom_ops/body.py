@@ -1,0 +1,69 @@
+"""A region's computation as plain data, which is also its identity."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnxfuse.custom_ops.dtypes import DType
+
+CPU, CUDA = "cpu", "cuda"
+
+
+class UnsupportedError(Exception):
+    """No kernel can be built for something. The message says why, in words for the user."""
+
+
+class Role(enum.StrEnum):
+    """How a kernel reads an input."""
+
+    TENSOR = "tensor"
+    SCALAR = "scalar"
+    """Always one element, so it is read once."""
+    HOST = "host"
+    """Integers that decide shapes, such as a Reshape's target. They stay in host memory."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input of a body."""
+
+    dtype: DType
+    role: Role = Role.TENSOR
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A small constant tensor."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    items: tuple[float | int, ...]
+
+
+Attribute: TypeAlias = "int | float | str | tuple[int, ...] | tuple[float, ...] | Literal"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node. Values are numbered: the body's inputs first, then each call's outputs in turn.
+
+    A constant is a call of `Constant` whose `value` attribute is a `Literal`.
+    """
+
+    op_type: str
+    inputs: tuple[int | None, ...]
+    attributes: tuple[tuple[str, Attribute], ...] = ()
+    outputs: int = 1
+    domain: str = ""
+
+
+@dataclass(frozen=True)
+class Body:
+    """The nodes of a region, in the standard operator set of version `opset`."""
+
+    inputs: tuple[Operand, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[int, ...]
+    opset: int

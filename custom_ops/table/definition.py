@@ -1,0 +1,78 @@
+"""How an ONNX op is declared."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from onnxfuse.custom_ops.body import UnsupportedError
+from onnxfuse.custom_ops.dtypes import FLOATS, DType
+from onnxfuse.custom_ops.expr import Expr
+
+Formula = TypeVar("Formula", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op's meaning, as a Python function whose signature is the op's.
+
+    Positional parameters are the inputs, with None for an omitted one. Keyword parameters are the
+    attributes, with their defaults; an attribute that is not among them is refused. A formula that
+    cannot serve some case raises `UnsupportedError`.
+
+    An elementwise formula maps expressions to an expression. Half-precision inputs arrive as
+    float32, and a float32 result takes the type of the first float input. A formula that decides
+    its own result type asks for the declared input types with a keyword named `types`. One that
+    differs between versions asks for `opset`.
+    """
+
+    name: str
+    formula: Callable[..., Any]
+    dtypes: Collection[DType] = FLOATS
+    """The types that the first input may have."""
+    domain: str = ""
+    structural: tuple[int, ...] = ()
+    """Inputs that shape the code. A constant there enters the body, and has an `Expr.value`."""
+    per_axis: tuple[int, ...] = ()
+    """Inputs that, when 1-D, lie along the first input's `axis` attribute, which defaults to 1."""
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        """The names of the formula's keyword parameters."""
+        parameters = inspect.signature(self.formula).parameters.values()
+        return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+    def call(self, inputs: Sequence[Any], attributes: Mapping[str, Any], **context: Any) -> Any:
+        """Runs the formula, giving it whichever of `context` it asks for."""
+        if unknown := attributes.keys() - (self.keywords - context.keys()):
+            raise UnsupportedError(f"{self.name}'s attribute {min(unknown)!r} is not supported")
+        wanted = {name: value for name, value in context.items() if name in self.keywords}
+        try:
+            return self.formula(*inputs, **attributes, **wanted)
+        except TypeError as error:
+            raise UnsupportedError(f"{self.name} has no kernel for these operands: {error}") from error
+
+    def result_type(self, result: Expr, types: Sequence[DType | None]) -> DType:
+        """The declared type of an elementwise result."""
+        if "types" in self.keywords or result.dtype is not DType.float32:
+            return result.dtype
+        first = next((dtype for dtype in types if dtype in FLOATS), None)
+        return first if first is not None and first.widened is result.dtype else result.dtype
+
+
+ELEMENTWISE: dict[tuple[str, str], Op] = {}
+"""The elementwise ops, by domain and name."""
+
+
+def op(name: str, **details: Any) -> Callable[[Formula], Formula]:
+    """Declares the decorated formula as the meaning of an elementwise op. See `Op`."""
+
+    def declare(formula: Formula) -> Formula:
+        entry = Op(name, formula, **details)
+        ELEMENTWISE[entry.domain, name] = entry
+        return formula
+
+    return declare

@@ -1,0 +1,1 @@
+"""Decides which nodes become a region, and why others do not."""
