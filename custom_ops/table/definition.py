@@ -12,6 +12,9 @@ from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.dtypes import FLOATS, DType
 from onnxfuse.custom_ops.expr import Expr
 
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own ops."""
+
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 
@@ -35,9 +38,11 @@ class Op:
     """The types that the first input may have."""
     domain: str = ""
     structural: tuple[int, ...] = ()
-    """Inputs that shape the code. A constant there enters the body, and has an `Expr.value`."""
+    """Inputs that shape the code. A one-element constant there has an `Expr.value`."""
     per_axis: tuple[int, ...] = ()
     """Inputs that, when 1-D, lie along the first input's `axis` attribute, which defaults to 1."""
+    type_only: tuple[int, ...] = ()
+    """Inputs of which only the type matters. They are not read, and do not broadcast."""
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -53,7 +58,9 @@ class Op:
         try:
             return self.formula(*inputs, **attributes, **wanted)
         except TypeError as error:
-            raise UnsupportedError(f"{self.name} has no kernel for these operands: {error}") from error
+            raise UnsupportedError(
+                f"{self.name} has no kernel for these operands: {error}"
+            ) from error
 
     def result_type(self, result: Expr, types: Sequence[DType | None]) -> DType:
         """The declared type of an elementwise result."""
