@@ -1,0 +1,73 @@
+"""The questions that other passes ask about a value."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfuse.patterns.facts import dims
+from onnxfuse.patterns.facts.info import Array, Info
+from onnxfuse.patterns.facts.walk import Walk
+
+_NOTHING = Info()
+
+
+class Facts:
+    """What holds of each value in every run that succeeds. Of a newer value nothing is known.
+
+    Inside a function, it is what holds at all call sites.
+    """
+
+    def __init__(self, values: dict[ir.Value, Info]) -> None:
+        self._values = values
+
+    def _info(self, value: ir.Value | None) -> Info:
+        return _NOTHING if value is None else self._values.get(value, _NOTHING)
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        """The element type of a tensor."""
+        return self._info(value).dtype
+
+    def shape(self, value: ir.Value | None) -> dims.Shape | None:
+        """The dimensions, if the rank is proven. Dimensions that compare equal are proven so."""
+        return self._info(value).shape
+
+    def example(self, value: ir.Value | None) -> tuple[int, ...] | None:
+        """A plausible shape, for estimating costs. It proves nothing."""
+        shape = self.shape(value)
+        if shape is None:
+            return None
+        return tuple(dim if isinstance(dim, int) else max(dims.example(dim), 1) for dim in shape)
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        """The contents of a constant of at most 1,024 elements. Do not write to it."""
+        return self._info(value).array
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        """Whether it is a constant of any size, or one that ONNX Runtime computes at load."""
+        return self._info(value).constant
+
+    def items(self, value: ir.Value | None) -> dims.Shape | None:
+        """The flat contents of a small integer tensor computed from shapes and constants."""
+        info = self._info(value)
+        return info.items if info.constant or info.from_shapes else None
+
+    def is_shape_data(self, value: ir.Value | None) -> bool:
+        """Whether it is small and computed from shapes, so ONNX Runtime keeps it on the host."""
+        return self._info(value).from_shapes
+
+    def record(self, value: ir.Value, info: Info) -> None:
+        """States what is known of a value that a pass has just made."""
+        self._values[value] = info
+
+    def copy(self, source: ir.Value, value: ir.Value) -> None:
+        """States that a new value equals `source`."""
+        self._values[value] = self._info(source)
+
+
+def infer(model: ir.Model) -> Facts:
+    """Proves what it can about a sorted model, from its inputs, initializers and ops alone.
+
+    Declared shapes of other values are ignored, and two inputs' dimensions are not taken to be
+    equal because they share a name.
+    """
+    return Facts(Walk(model).run())
