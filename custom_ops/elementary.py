@@ -78,11 +78,12 @@ _FORMATS = {
 # (log(1 + e) - e) / e^2 on [0, 1]: 3e-8.
 _LOG1P = (-0.49999648, 0.3332133, -0.24857217, 0.19153848, -0.13754188, 0.07920883, -0.0300683,
           0.0053654225)
-# atanh(erf(x)) / x in x^2, for |x| <= 4: 1e-7. It keeps rising beyond, so it needs no clamp.
-_ERF = (1.1283792, 0.10276947, -0.00019271011, -0.0006190788, 8.7389824e-05, -5.630664e-06,
-        1.3981982e-07)
+# atanh(erf(x)) / x - 1 in x^2, for |x| <= 4: 1e-7, and a third of that below 0.8, where tanh's own
+# error is largest. It keeps rising beyond 4, so it needs no clamp.
+_ERF = (0.12837923, 0.10277033, -0.0001960674, -0.0006158603, 8.625982e-05, -5.4796797e-06,
+        1.3395768e-07)
 # (f(x) - x) / x^3 in x^2.
-_SIN = (-0.16666655, 0.008332954, -0.00019801334, 2.5875886e-06)  # |x| <= 1.66: 1e-8
+_SIN = (-0.16666655, 0.008332954, -0.00019801334, 2.5876568e-06)  # |x| <= 1.66: 2e-8
 _TAN = (0.33332944, 0.13344114, 0.05298796, 0.02588258, 0.0008809445, 0.01065883)  # 0.83: 4e-8
 _ASIN = (0.16666752, 0.074953094, 0.04546915, 0.024184778, 0.042158306)  # 0.5: 5e-9
 _ATAN = (-0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652,
@@ -179,9 +180,8 @@ def _tanh(x: Expr) -> Expr:
     return _with_sign_of(x, fma(excess, q + r, r) / fma(excess, q + r, q))
 
 
-def _erf_argument(x: Expr, factor: float = 1) -> Expr:
-    """`factor` times the number whose tanh is erf(x)."""
-    return x * _polynomial(x * x, [factor * c for c in _ERF])
+def _atanh_of_erf(x: Expr) -> Expr:
+    return fma(x, _polynomial(x * x, _ERF), x)
 
 
 def _sinh(x: Expr) -> Expr:
@@ -205,9 +205,8 @@ def _log(x: Expr) -> Expr:
     denormal = x < 2.0 ** (1 - form.bias)
     bits = _bits(where(denormal, x * 2.0**form.fraction_bits, x))
     # x = 2^n m, with m between sqrt(1/2) and sqrt(2).
-    exponent = (bits - int((form.bias - 2 + math.sqrt(2)) * 2**form.fraction_bits)) >> (
-        form.fraction_bits
-    )
+    root_half = int((form.bias - 2 + math.sqrt(2)) * 2**form.fraction_bits)
+    exponent = (bits - root_half) >> form.fraction_bits
     m = bitcast(bits - (exponent << form.fraction_bits), x.dtype)
     n = cast(cast(exponent, DType.int32), x.dtype)
     n = where(denormal, n - form.fraction_bits, n)
@@ -242,7 +241,7 @@ def _acosh(x: Expr) -> Expr:
 
 def _log1p_or_log_twice(argument: Expr, x: Expr) -> Expr:
     """log1p(argument), or log(2x) where x is so large that the argument may have overflowed."""
-    huge = x > 2.0**30
+    huge = x > 2.0**60
     result = _log1p(where(huge, x, argument))
     return where(huge, result + LN2, result)
 
@@ -278,7 +277,9 @@ def _unless_huge(name: str, x: Expr, result: Expr) -> Expr:
 
 def _wave(name: str, x: Expr, phase: float) -> Expr:
     n, r = _reduce_angle(x, 1, phase)
-    return _unless_huge(name, x, _odd_series(bitcast(_bits(r) ^ (n << 31), x.dtype), _SIN))
+    sine = _odd_series(bitcast(_bits(r) ^ (n << 31), x.dtype), _SIN)
+    # The last coefficient is nudged up so that cos(0) is 1, and next to that it can overshoot.
+    return _unless_huge(name, x, minimum(maximum(sine, -1), 1))
 
 
 def _tan(x: Expr) -> Expr:
@@ -340,7 +341,7 @@ _FORMULAS: Mapping[tuple[str, DType], _Formulas] = {
     (CPU, DType.float64): _CPU,
     (CPU, DType.float32): {
         **_CPU,
-        "erf": lambda x: _tanh(_erf_argument(x)),
+        "erf": lambda x: _tanh(_atanh_of_erf(x)),
         "sinh": _sinh,
         "pow": _pow,
         "sin": lambda x: _wave("sin", x, 0),
@@ -372,7 +373,7 @@ def _combine(expr: Expr) -> Expr:
         for one, other in (expr.operands, expr.operands[::-1]):
             if one.value == 1 and (x := _argument_of("erf", other)) is not None:
                 # Gelu's gate, without the cancellation for negative x.
-                return 2 * function("sigmoid", _erf_argument(x, 2))
+                return 2 * function("sigmoid", 2 * _atanh_of_erf(x))
     return expr
 
 
