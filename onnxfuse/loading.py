@@ -3,13 +3,14 @@
 import copy
 import functools
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnxfuse import progress, protos, structure, weights
 from onnxfuse.errors import ModelError
@@ -24,25 +25,18 @@ class HasModel(Protocol):
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model | HasModel
 
-# Below this size a tensor is copied, kept in the model file, and may be a shape that ONNX
-# Runtime's inference has to read.
-SMALL_TENSOR_BYTES = 1024
 PROTOBUF_LIMIT = 2**31 - 1
 
-# What people mistake for a model: where its mark is, the mark, and what to tell them.
+# What people mistake for a model: where its mark is, its pattern, and what to tell them.
 _LOOKALIKES = [
     (0, b"version https://git-lfs", "is a Git LFS pointer, not a model; run `git lfs pull`"),
     (0, b"PK\x03\x04", "is a zip archive such as a PyTorch checkpoint; export it to ONNX first"),
-    (0, b"\x80\x02", "is a pickle such as a PyTorch checkpoint; export it to ONNX first"),
-    (0, b"\x80\x03", "is a pickle such as a PyTorch checkpoint; export it to ONNX first"),
-    (0, b"\x80\x04", "is a pickle such as a PyTorch checkpoint; export it to ONNX first"),
-    (0, b"\x80\x05", "is a pickle such as a PyTorch checkpoint; export it to ONNX first"),
+    (0, b"\x80[\x02-\x05]", "is a pickle such as a PyTorch checkpoint; export it to ONNX first"),
     (4, b"ORTM", "is in ONNX Runtime's .ort format; use the .onnx file it was made from"),
     (4, b"TFL3", "is a TensorFlow Lite model; convert it to ONNX first"),
-    (4, b'\0\0\0\0{"', "is a safetensors file, which holds weights but no graph"),
+    (4, rb'\0{4}\{"', "is a safetensors file, which holds weights but no graph"),
     (0, b"GGUF", "is a GGUF file, not an ONNX model"),
-    (0, b"<!DOCTYPE", "is a web page, not a model; download the raw file"),
-    (0, b"<!doctype", "is a web page, not a model; download the raw file"),
+    (0, rb"(?i)\s*<!doctype", "is a web page, not a model; download the raw file"),
 ]
 
 
@@ -133,7 +127,7 @@ def _read(path: Path) -> bytes:
 
 
 def _lookalike(data: bytes) -> str | None:
-    return next((cause for at, mark, cause in _LOOKALIKES if data.startswith(mark, at)), None)
+    return next((cause for at, mark, cause in _LOOKALIKES if re.match(mark, data[at:64])), None)
 
 
 def _parse(data: bytes, form: str) -> onnx.ModelProto:
@@ -173,7 +167,7 @@ def _share(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """A tensor with the same data and a name of its own: renaming a value renames its tensor."""
     if not isinstance(tensor, ir.serde.TensorProtoTensor):
         return copy.copy(tensor)
-    if tensor.dtype == ir.DataType.STRING or tensor.nbytes < SMALL_TENSOR_BYTES:
+    if not weights.is_large(tensor):
         return ir.serde.deserialize_tensor(copy.deepcopy(tensor.raw))
     return ir.LazyTensor(
         lambda: tensor,

@@ -59,6 +59,8 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, list[Slot]]:
     originals: dict[int, ir.TensorProtocol] = {}
 
     def stand_in(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if id(tensor) in originals:  # Two nodes hold one subgraph.
+            return tensor
         header = onnx.TensorProto(name=tensor.name or None, raw_data=b"%d" % len(found))
         found.append(tensor)
         placeholder = ir.serde.TensorProtoTensor(header)
@@ -96,11 +98,13 @@ def fill(place: onnx.TensorProto, tensor: ir.TensorProtocol) -> None:
     """Copy `tensor`'s data into its place in a skeleton."""
     if tensor.dtype == ir.DataType.STRING:
         place.string_data.extend(ir.serde.serialize_tensor(tensor).string_data)
-    elif isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
+    elif weights.is_large(tensor) or not isinstance(tensor, ir.serde.TensorProtoTensor):
+        place.raw_data = tensor.tobytes()
+    elif tensor.raw.HasField("raw_data"):
+        place.raw_data = tensor.raw.raw_data
+    else:
         field = onnx.helper.tensor_dtype_to_field(tensor.dtype)
         getattr(place, field).extend(getattr(tensor.raw, field))
-    else:
-        place.raw_data = tensor.tobytes()
 
 
 def refer(place: onnx.TensorProto, location: str, offset: int, length: int) -> None:
@@ -149,7 +153,7 @@ def _declarations(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 def _holds_map(type_: onnx.TypeProto) -> bool:
     while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
         type_ = getattr(type_, kind).elem_type
-    return kind == "map_type"
+    return type_.HasField("map_type")
 
 
 def _set_aside(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.GraphProto]:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from onnxfuse import progress, protos, weights
 from onnxfuse.errors import ModelError, OutputError
-from onnxfuse.loading import PROTOBUF_LIMIT, SMALL_TENSOR_BYTES, format_of
+from onnxfuse.loading import PROTOBUF_LIMIT, format_of
 
 # A part of a file: bytes, or a tensor whose data is read only as it is written.
 Piece = bytes | ir.TensorProtocol
@@ -118,22 +118,18 @@ def _still_needed(files: set[weights.WeightsFile], target: Path) -> set[Path]:
     return needed
 
 
-def _is_large(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= SMALL_TENSOR_BYTES
-
-
 def _fits(proto: onnx.ModelProto, slots: Sequence[protos.Slot]) -> bool:
     data = sum(tensor.nbytes for _, tensor in slots)
     # Each tensor's data also takes a tag, and lengthens the length of each message around it.
-    return proto.ByteSize() + data + 32 * len(slots) <= PROTOBUF_LIMIT
+    return int(proto.ByteSize()) + data + 32 * len(slots) <= PROTOBUF_LIMIT
 
 
 def _fill_small(slots: Sequence[protos.Slot]) -> list[protos.Slot]:
     """Fill the places of small tensors, and return the others."""
     for place, tensor in slots:
-        if not _is_large(tensor):
+        if not weights.is_large(tensor):
             protos.fill(place, tensor)
-    return [slot for slot in slots if _is_large(slot[1])]
+    return [slot for slot in slots if weights.is_large(slot[1])]
 
 
 def _draft_pair(

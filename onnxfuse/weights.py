@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from onnxfuse.errors import ModelError
 
 _CHUNK_BYTES = 8 << 20
+_LARGE_BYTES = 1024
 
 _live_files: "weakref.WeakSet[WeightsFile]" = weakref.WeakSet()
 
@@ -121,6 +122,11 @@ class StoredTensor(ir.ExternalTensor):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.numpy(), dtype)
+
+
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    """Whether to share and stream `tensor`. A small one may be a shape that inference reads."""
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LARGE_BYTES
 
 
 def graphs(model: ir.Model) -> Iterator[ir.Graph]:
