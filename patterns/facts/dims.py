@@ -194,6 +194,8 @@ class Symbols:
 
     def __init__(self) -> None:
         self.count = 0
+        self.doubted_zero = False  # Something was left unproven because a dimension may be zero,
+        self.learnt_late = False  # and after that, one was found not to be.
         self._known: dict[Hashable, Polynomial] = {}
 
     def fresh(
@@ -212,6 +214,10 @@ class Symbols:
             self._known[key] = self.fresh(example, low, kind, arguments)
         return resolve(self._known[key])
 
+    def forget(self) -> None:
+        """Starts anew, with the atoms made so far and all that is known of them."""
+        self._known.clear()
+
     def equate(self, a: Dim, b: Dim) -> None:
         """Records that two dimensions are equal in every run that succeeds."""
         difference = resolve(a) - resolve(b)
@@ -224,6 +230,15 @@ class Symbols:
             # Keep the atom when its sign is known and that of its replacement is not.
             if value is not None and low(value) >= min(newest.low, 0):
                 newest.equals = value
+
+    def exclude_zero(self, dim: Dim) -> None:
+        """Records that a dimension is not zero in any run that succeeds."""
+        for factor in (dim, *_factors(dim)):
+            if isinstance(factor, Polynomial) and len(factor.terms) == 1:
+                for atom in factor.atoms:
+                    if atom.low == 0:
+                        atom.low = 1
+                        self.learnt_late |= self.doubted_zero
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         if a == b or b == 1:
@@ -243,7 +258,8 @@ class Symbols:
             return members.pop()
         if len(members) > MAX_TERMS:
             return self.fresh(max(example(a), example(b)))
-        return self.apply("broadcast", _ordered(members), max(map(example, members)))
+        least = int(all(low(dim) > 0 for dim in members))
+        return self.apply("broadcast", _ordered(members), max(map(example, members)), least)
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         if low(b - a) >= 0:

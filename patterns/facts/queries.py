@@ -31,6 +31,10 @@ class Facts:
         """The dimensions, if the rank is proven. Dimensions that compare equal are proven so."""
         return self._info(value).shape
 
+    def size(self, value: ir.Value | None) -> float:
+        """The number of elements, or infinity if it is not the same in every run."""
+        return self._info(value).size
+
     def example(self, value: ir.Value | None) -> tuple[int, ...] | None:
         """A plausible shape, for estimating costs. It proves nothing."""
         shape = self.shape(value)

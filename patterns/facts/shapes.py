@@ -153,6 +153,14 @@ def _shape(site: Site) -> Shape:
     return (site.symbols.fresh(4) if site.input(0).shape is None else len(shape_slice(site)),)
 
 
+def _stft(site: Site) -> Shape:
+    batch, length = site.shape()[:2]
+    (step,), (frame,) = site.items(1), site.items(3) if site.has(3) else site.shape(2)
+    bins = site.symbols.divide(frame, 2) + 1 if site.attribute("onesided", 1) else frame
+    frames = (example(length) - example(frame)) // example(step) + 1
+    return batch, site.symbols.fresh(frames), bins, 2
+
+
 def _non_zero(site: Site) -> Shape:
     shape = site.input(0).shape
     rank: Dim = len(shape) if shape else site.symbols.fresh(1)
@@ -213,6 +221,7 @@ RULES: dict[str, Rule] = {
     "Pad": views.pad,
     "Range": _range,
     "Reshape": views.reshape,
+    "STFT": _stft,
     "Shape": _shape,
     "Size": lambda site: (),
     "Slice": views.slice_,

@@ -30,10 +30,16 @@ def reshape(site: Site) -> Shape:
     # A computed entry cannot be -1 if another is, or if the entries multiply to the size.
     signed = -1 not in wanted and product(wanted) != size
     dims = list(wanted)
+    if copies and site.always_runs:
+        # There is nothing to copy past the input's rank, and -1 cannot be solved beside a zero.
+        for axis, dim in enumerate(wanted):
+            if axis >= len(source) or (-1 in wanted and zero_implies_zero(dim, source[axis])):
+                site.symbols.exclude_zero(dim)
     for axis, dim in enumerate(wanted):
         if isinstance(dim, Polynomial) and (
             (signed and low(dim) < 0) or (copies and not _zero_is_zero(axis, wanted, source))
         ):
+            site.symbols.doubted_zero = True
             guess = example(dim) if example(dim) > 0 else 1
             dims[axis] = site.symbols.apply("reshape", wanted, guess, tag=(axis, source, copies))
     if -1 in wanted:

@@ -20,6 +20,8 @@ RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
     | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 )
+# These read their inputs on the host, and write on the device.
+_GENERATORS = ("ConstantOfShape", "Range")
 MAX_NESTING = 48  # Subgraphs and calls inside one another.
 MAX_GUESSED_LOOPS = 3  # A loop's body is walked up to four times, so nested loops multiply.
 MAX_CALLED_NODES = 1_000_000  # Nodes walked inside functions, over all call sites.
@@ -55,8 +57,14 @@ class Walk:
 
     def run(self) -> dict[ir.Value, Info]:
         graph = self.model.graph
-        scope = Scope(self.model.opset_imports)
-        self.graph(graph, scope, [self._declared(value) for value in graph.inputs])
+        inputs = [self._declared(value) for value in graph.inputs]
+        for _ in range(2):
+            self.symbols.forget()
+            self.in_functions, self.called_nodes = {}, 0
+            scope = Scope(self.model.opset_imports)
+            self.graph(graph, scope, inputs)
+            if not self.symbols.learnt_late:
+                break
         if not self.skipped_call:
             scope.values.update(self.in_functions)
         return scope.values
@@ -187,7 +195,8 @@ class Walk:
             from_shapes |= info is not None and info.from_shapes
         for info in outputs:
             info.constant = constant or info.array is not None
-            info.from_shapes = from_shapes and (op == "Shape" or info.size <= MAX_ITEMS)
+            small = op == "Shape" or info.size <= MAX_ITEMS
+            info.from_shapes = from_shapes and small and (info.constant or op not in _GENERATORS)
 
     def _nested(self, site: Site, scope: Scope, function: ir.Function | None) -> list[Info] | None:
         if self.depth >= MAX_NESTING or (function and self.called_nodes > MAX_CALLED_NODES):

@@ -1,0 +1,46 @@
+"""Finding an earlier node that computes the same thing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.facts.info import MAX_ITEMS
+
+_COMPARABLE = frozenset(
+    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
+)
+
+
+def identity(
+    facts: Facts, op_type: str, inputs: Sequence[ir.Value | None], attributes: Iterable[ir.Attr]
+) -> Hashable:
+    """Equal for two deterministic standard nodes only if their results are."""
+    return (
+        op_type,
+        tuple(_operand(facts, value) for value in inputs),
+        frozenset((attribute.name, _setting(attribute)) for attribute in attributes),
+    )
+
+
+def _operand(facts: Facts, value: ir.Value | None) -> Hashable:
+    if facts.is_constant(value) and facts.size(value) <= MAX_ITEMS:
+        array = facts.constant(value)
+        if array is not None:
+            return array.dtype, array.shape, array.tobytes()
+    return value
+
+
+def _setting(attribute: ir.Attr) -> Hashable:
+    value = attribute.value
+    if attribute.type in _COMPARABLE:
+        return repr(tuple(value) if isinstance(value, list) else value)  # Tells -0.0 from 0.0.
+    if (
+        attribute.type == ir.AttributeType.TENSOR
+        and value.size == 1
+        and value.dtype.name != "STRING"
+    ):
+        return value.dtype, tuple(value.shape), value.tobytes()
+    return id(attribute)
