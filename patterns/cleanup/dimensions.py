@@ -37,14 +37,12 @@ class Dimensions:
 
     def visit(self, node: ir.Node) -> str | None:
         """Rebuilds the shape data that `node` reads, unless it is itself a step that can be."""
-        facts, output = self._facts, node.outputs[0]
+        facts = self._facts
         if node.op_type == "Shape" and node.inputs[0] is not None:
             self._measure(node.inputs[0])
-        if (items := self._items(output)) is not None:
-            if all(map(self._is_available, items)):
-                return None
-            if len(items) == 1:
-                self._computed[items[0]] = output
+        items = self._items(node.outputs[0])
+        if items is not None and all(map(self._is_available, items)):
+            return None
         rule, self._user = None, node
         for index, value in enumerate(node.inputs):
             items = self._items(value)
@@ -62,6 +60,12 @@ class Dimensions:
                 node.replace_input_with(index, built)
                 rule = "shape arithmetic shortened"
         return rule
+
+    def offer(self, value: ir.Value) -> None:
+        """Notes a value that stays, in case it is a number that cannot be built otherwise."""
+        items = self._items(value)
+        if items is not None and len(items) == 1 and not self._is_available(items[0]):
+            self._computed[items[0]] = value
 
     def _items(self, value: ir.Value | None) -> Shape | None:
         facts = self._facts
@@ -131,7 +135,7 @@ class Dimensions:
         if first in self._computed:
             value = self._computed[first]
             if self._facts.shape(value) == ():
-                inputs, attributes = editor.with_axes(value, [0])
+                inputs, attributes = editor.with_list(value, "axes", [0])
                 value = self._make("Unsqueeze", inputs, **attributes)
             return value, 1
         if first not in self._sources:

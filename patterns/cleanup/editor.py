@@ -170,13 +170,13 @@ class Editor:
         self.graph.insert_before(before, node)
         return output
 
-    def with_axes(
-        self, value: ir.Value | None, axes: Sequence[int]
+    def with_list(
+        self, value: ir.Value | None, name: str, numbers: Sequence[int]
     ) -> tuple[list[ir.Value | None], dict[str, Any]]:
-        """The inputs and attributes of a Squeeze or an Unsqueeze in this opset."""
+        """The inputs and attributes of a Squeeze, an Unsqueeze or a Split in this opset."""
         if self.opset < 13:
-            return [value], {"axes": list(axes)}
-        return [value, self.constant(axes)], {}
+            return [value], {name: list(numbers)}
+        return [value, self.constant(numbers)], {}
 
     @staticmethod
     def rewrite(

@@ -84,6 +84,8 @@ def _sweep(editor: Editor, counts: Counter[str]) -> None:
                 applied.append(rule(editor, node))
         if node.graph is not None:
             applied += [dimensions.visit(node), _merge_duplicate(editor, node, seen)]
+        if node.graph is not None:
+            dimensions.offer(node.outputs[0])
         for name in applied:
             if name:
                 counts[name] += 1
@@ -176,6 +178,11 @@ def _drop_dead(model: ir.Model, graph: ir.Graph, keep: Collection[str]) -> int:
             if all(n.domain == "" and not is_named(n, keep) for n in (node, *inner)):
                 detach(node)
                 dropped += 1
+    drop_unused_initializers(model, graph, keep)
+    return dropped
+
+
+def drop_unused_initializers(model: ir.Model, graph: ir.Graph, keep: Collection[str]) -> None:
     listed = model.ir_version < 4 and graph is model.graph
     unused = dict.fromkeys(
         value
@@ -187,7 +194,6 @@ def _drop_dead(model: ir.Model, graph: ir.Graph, keep: Collection[str]) -> int:
         graph.inputs[:] = [value for value in graph.inputs if value not in unused]
     for value in unused:
         del graph.initializers[value.name or ""]
-    return dropped
 
 
 def _drop_stale_shapes(graph: ir.Graph, facts: Facts) -> int:

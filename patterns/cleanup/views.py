@@ -82,7 +82,7 @@ def merge_reshapes(editor: Editor, node: ir.Node) -> str | None:
             ("Squeeze", _inserted_ones(after, before)),
         ):
             if axes:
-                editor.rewrite(node, op, *editor.with_axes(source, axes))
+                editor.rewrite(node, op, *editor.with_list(source, "axes", axes))
                 return "views merged"
     if _reshape_to(editor, node, source):
         return "views merged"

@@ -61,9 +61,7 @@ class Info:
         """The contents, concrete or symbolic. A stored tensor is read on first use."""
         contents = self.contents
         if contents is not None and not isinstance(contents, np.ndarray):
-            self.contents = np.array(contents.numpy())
-            if isinstance(contents, ir.ExternalTensor):
-                contents.release()  # Each mapping holds a file descriptor.
+            self.contents = read(contents)
             return self.contents
         return contents
 
@@ -89,6 +87,14 @@ class Info:
             return None
         flat = data.ravel().tolist()
         return tuple(resolve(item) if isinstance(item, Polynomial) else int(item) for item in flat)
+
+
+def read(tensor: ir.TensorProtocol) -> Array:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor.numpy()
+    array = np.array(tensor.numpy())
+    tensor.release()  # Its mapping holds memory and a file descriptor.
+    return array
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Info:

@@ -68,10 +68,11 @@ class Facts:
         self._values[value] = self._info(source)
 
 
-def infer(model: ir.Model) -> Facts:
+def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
     """Proves what it can about a sorted model, from its inputs, initializers and ops alone.
 
     Declared shapes of other values are ignored, and two inputs' dimensions are not taken to be
-    equal because they share a name.
+    equal because they share a name. With `trust_names` they are, and the answers prove nothing:
+    they are what the model's author promised, for uses that a run checks again.
     """
-    return Facts(Walk(model).run())
+    return Facts(Walk(model, trust_names).run())

@@ -48,8 +48,8 @@ def constant_tensor(attribute: ir.Attr, name: str) -> ir.TensorProtocol | None:
 class Walk:
     """One inference of a model."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, model: ir.Model, trust_names: bool) -> None:
+        self.model, self.trust_names = model, trust_names
         self.symbols = Symbols()
         self.in_functions: dict[ir.Value, Info] = {}
         self.depth = self.loops = self.called_nodes = self.joins = 0
@@ -77,18 +77,17 @@ class Walk:
             return Info()
         if value.shape is None:
             return Info(value.dtype)
-        dims = [
-            dim
-            if isinstance(dim, int) and dim >= 0
-            else self.symbols.fresh(self._plausible(dim, axis, len(value.shape)))
-            for axis, dim in enumerate(value.shape)
-        ]
+        rank = len(value.shape)
+        dims = (self._dimension(dim, axis, rank) for axis, dim in enumerate(value.shape))
         return Info(value.dtype, tuple(dims))
 
-    def _plausible(self, dim: int | ir.SymbolicDim, axis: int, rank: int) -> int:
+    def _dimension(self, dim: int | ir.SymbolicDim, axis: int, rank: int) -> Dim:
+        if isinstance(dim, int) and dim >= 0:
+            return dim
         name = dim.value if isinstance(dim, ir.SymbolicDim) else None
         size = 2 if (axis == 0 and rank > 1) or "batch" in str(name).lower() else 128
-        return example(self.symbols.apply("name", (), size, tag=name)) if name else size
+        named = self.symbols.apply("d", (), size, tag=name) if name else size
+        return named if name and self.trust_names else self.symbols.fresh(example(named))
 
     def graph(self, graph: ir.Graph, scope: Scope, inputs: Sequence[Info]) -> list[Info]:
         values = scope.values

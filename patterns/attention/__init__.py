@@ -1,0 +1,24 @@
+"""Attention: found by its structure, saved as a function, and swapped for ONNX Runtime's op."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from onnxfuse.patterns.attention.recipe import ATTENTION_KEY
+from onnxfuse.patterns.attention.swap import swap_attention
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+__all__ = ["ATTENTION_KEY", "fuse_attention", "swap_attention"]
+
+
+def fuse_attention(model: ir.Model, *, keep: Collection[str] = ()) -> list[ir.Function]:
+    """Wraps each attention of a clean model in a call, and returns the functions it added.
+
+    The nodes named in `keep`, and those that make the values named there, stay outside.
+    """
+    from onnxfuse.patterns.attention.wrap import wrap_all  # Loading a model needs no onnx_ir.
+
+    return wrap_all(model, frozenset(keep))

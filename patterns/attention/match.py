@@ -1,0 +1,303 @@
+"""Finding softmax(Q * K * scale + mask) * V around a Softmax, however it is spelled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.patterns.attention.recipe import MaskStep, Operand, Recipe
+from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_op, is_quantized
+from onnxfuse.patterns.facts import Dim, Facts
+from onnxfuse.patterns.facts.dims import Shape
+
+MAX_STEPS = 8  # Nodes between the first product and the Softmax, or before an operand.
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+_MOVES = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class NoMatch(Exception):
+    """The nodes around a Softmax are not attention."""
+
+
+@dataclass(frozen=True)
+class Match:
+    """`nodes` are in an order in which they can run, and only the last is read from outside."""
+
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]  # Those that the recipe counts. The nodes may read more.
+    recipe: Recipe
+
+
+@dataclass
+class Matcher:
+    """One attempt. `promised` takes dimensions of the same name to be equal.
+
+    It decides only what ONNX Runtime's op checks again in each run.
+    """
+
+    editor: Editor
+    promised: Facts
+    nodes: list[ir.Node] = field(default_factory=list)
+    inputs: list[ir.Value] = field(default_factory=list)
+    masks: list[ir.Value] = field(default_factory=list)
+    scale: float = 1.0
+
+    def match(self, softmax: ir.Node) -> Match:
+        facts = self.editor.facts
+        scores = self._shape(softmax.inputs[0])
+        axis = attribute(softmax, "axis", -1 if self.editor.opset >= 13 else 1)
+        _require(len(scores) in (3, 4) and axis in (-1, len(scores) - 1))
+        layout = "bhsd" if len(scores) == 4 else "bsd"
+        heads = scores[1] if len(scores) == 4 else 1
+
+        first, *path = self._path_to_product(softmax.inputs[0], MAX_STEPS) or _fail()
+        after, zeroes_nan = self._weights(softmax)
+        second = after[-1]
+        q, k, v = (self._shape(value) for value in (*first.inputs, second.inputs[1]))
+        dtype, depth, value_depth = facts.dtype(first.outputs[0]), q[-1], v[-1]
+        _require(len(q) == len(k) == len(v) == len(scores) and q[0] == k[0] == v[0])
+        _require(q[-2] == scores[-2] and k[-1] == scores[-1])
+        _require(q[0] == scores[0] or not isinstance(q[0], int))
+        if dtype is None or dtype != facts.dtype(second.outputs[0]):
+            raise NoMatch
+        if not (isinstance(heads, int) and isinstance(depth, int) and isinstance(value_depth, int)):
+            raise NoMatch
+        _require(min(heads, depth, value_depth) > 0)
+
+        steps = self._steps(first, path)
+        query = self._operand(first.inputs[0], layout, heads)
+        key = self._operand(first.inputs[1], layout[:-2] + "ds", heads)
+        value = self._operand(second.inputs[1], layout, heads, scaled=False)
+        _require(not query.shared and 0 < self.scale < math.inf)
+        self.nodes += [first, *path, softmax, *after]
+        output = self._output(layout, heads * value_depth)
+        lengths = self._shape(first.outputs[0], facts)[-2:]
+        recipe = Recipe(
+            dtype=dtype.numpy().name,
+            rank=len(scores),
+            heads=heads,
+            depth=depth,
+            value_depth=value_depth,
+            scale=self.scale,
+            query=query,
+            key=key,
+            value=value,
+            output=output,
+            square=lengths[0] == lengths[1],
+            steps=tuple(steps),
+            mask=self._mask_axes(scores),
+            finite=self._is_finite_mask(steps),
+            zeroes_nan=zeroes_nan,
+        )
+        return Match(self.nodes, self.inputs, recipe)
+
+    def _shape(self, value: ir.Value | None, facts: Facts | None = None) -> Shape:
+        return (facts or self.promised).shape(value) or _fail()
+
+    def _input(self, value: ir.Value | None) -> int:
+        self.inputs.append(value or _fail())
+        return len(self.inputs) - 1
+
+    def _private(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """The node that makes `value`, if nothing but the match reads it."""
+        node = self.editor.producer(value, *op_types)
+        return node if node and self.editor.only_user(node.outputs[0]) else None
+
+    def _next(self, node: ir.Node, *op_types: str) -> ir.Node | None:
+        user = self.editor.only_user(node.outputs[0])
+        fits = user and user.op_type in op_types and user.inputs[0] is node.outputs[0]
+        return user if user and fits and not is_quantized(user) else None
+
+    def _number(self, value: ir.Value | None, like: ir.Value) -> float | None:
+        """A single constant that does not raise the rank of `like`."""
+        facts = self.editor.facts
+        array = facts.constant(value) if facts.size(value) == 1 else None
+        if array is None or array.ndim > len(self._shape(like)):
+            return None
+        return float(array.item())
+
+    def _scaling(self, node: ir.Node) -> tuple[ir.Value | None, float] | None:
+        """The operand and factor of a Mul or Div by a constant."""
+        for index in (1, 0) if node.op_type == "Mul" else (1,):
+            operand, output = node.inputs[1 - index], node.outputs[0]
+            number = self._number(node.inputs[index], output)
+            if number and number > 0 and self.promised.shape(operand) == self._shape(output):
+                return operand, number if node.op_type == "Mul" else 1 / number
+        return None
+
+    def _path_to_product(self, value: ir.Value | None, budget: int) -> list[ir.Node] | None:
+        """The nodes from a MatMul to `value`."""
+        node = self._private(value, "Add", "Cast", "Div", "MatMul", "Mul", "Where")
+        if node is None or not budget or self.editor.facts.dtype(value) not in _FLOATS:
+            return None
+        if node.op_type == "MatMul":
+            return [node]
+        for operand in node.inputs:
+            if path := self._path_to_product(operand, budget - 1):
+                return [*path, node]
+        return None
+
+    def _steps(self, product: ir.Node, path: list[ir.Node]) -> list[MaskStep]:
+        facts, scores = self.editor.facts, product.outputs[0]
+        dtype, steps = facts.dtype(scores), list[MaskStep]()
+        for node in path:
+            others = [value for value in node.inputs if value is not scores]
+            if node.op_type == "Cast":
+                _require(facts.dtype(node.outputs[0]) in (dtype, ir.DataType.FLOAT))
+            elif node.op_type in ("Mul", "Div"):
+                operand, factor = self._scaling(node) or _fail()
+                _require(operand is scores)
+                self.scale *= factor
+                steps += [MaskStep("scale", number=factor)] if steps else []
+            else:
+                self.masks.append(others[0] or _fail())
+                if node.op_type == "Add":
+                    _require(facts.dtype(others[0]) == dtype)
+                    steps.append(MaskStep("add", self._input(others[0])))
+                else:
+                    fill = self._number(others[1], scores) or _fail()
+                    _require(fill < 0)
+                    kept = node.inputs[1] is scores
+                    steps.append(MaskStep("keep" if kept else "drop", self._input(others[0]), fill))
+            scores = node.outputs[0]
+        return steps
+
+    def _weights(self, softmax: ir.Node) -> tuple[list[ir.Node], bool]:
+        """The nodes after the Softmax up to the second product, and whether they zero NaN."""
+        editor, nodes, zeroes_nan = self.editor, [softmax], False
+        while nodes[-1].op_type != "MatMul" and len(nodes) < MAX_STEPS:
+            weights = nodes[-1].outputs[0]
+            users = sorted(weights.consumers(), key=lambda node: node.op_type)
+            if [user.op_type for user in users] == ["IsNaN", "Where"]:
+                test, where = users
+                _require(editor.only_user(test.outputs[0]) is where and where.inputs[2] is weights)
+                _require(
+                    self._number(where.inputs[1], weights) == 0 and not weights.is_graph_output()
+                )
+                _require(editor.producer(test.outputs[0], "IsNaN") is test)
+                nodes, zeroes_nan = nodes + users, True
+            else:
+                nodes.append(self._next(nodes[-1], "Cast", "MatMul") or _fail())
+                dtype = editor.facts.dtype(nodes[-1].outputs[0])
+                _require(dtype in _FLOATS)
+        result = editor.facts.dtype(nodes[-1].outputs[0])
+        types = {editor.facts.dtype(node.outputs[0]) for node in nodes}
+        _require(types <= {result, ir.DataType.FLOAT, ir.DataType.BOOL})
+        _require(nodes[-1].op_type == "MatMul")
+        return nodes[1:], zeroes_nan
+
+    def _operand(
+        self, value: ir.Value | None, layout: str, heads: int, scaled: bool = True
+    ) -> Operand:
+        """Follows an operand back through transposes, scales and the split into heads."""
+        own: Dim = self._shape(value)[1] if "h" in layout else 1
+        _require(own in (1, heads))
+        taken = []
+        for _ in range(MAX_STEPS):
+            node = self._private(value, "Transpose", *(("Div", "Mul") if scaled else ()))
+            if node and (perm := attribute(node, "perm")):
+                value = node.inputs[0]
+                layout = "".join(layout[list(perm).index(axis)] for axis in range(len(perm)))
+            elif node and node.op_type != "Transpose" and (scaling := self._scaling(node)):
+                value = scaling[0]
+                self.scale *= scaling[1]
+            else:
+                break
+            taken.append(node)
+        split = self._private(value, "Reshape")
+        if split and layout == "bshd" and self._splits_heads(split):
+            value, layout = split.inputs[0], "bse"
+            taken.append(split)
+        self.nodes += reversed(taken)
+        return Operand(self._input(value), "bse" if layout == "bsd" else layout, own != heads)
+
+    def _splits_heads(self, reshape: ir.Node) -> bool:
+        values = (reshape.inputs[0], reshape.outputs[0])
+        facts = self.editor.facts
+        before, after = (facts.shape(value) or () for value in values)
+        if len(before) != 3 or len(after) != 4 or before[0] != after[0]:
+            return False
+        # A length read from the mask need only be promised: the op compares the two itself.
+        checked = any((facts.shape(mask) or ())[-1:] == after[1:2] for mask in self.masks)
+        promise = self._shape(values[0])[1] == self._shape(values[1])[1]
+        return before[1] == after[1] or (checked and promise)
+
+    def _output(self, layout: str, width: int) -> str:
+        """Takes in the joining of the heads, and returns the result's layout."""
+        transpose = self._next(self.nodes[-1], "Transpose")
+        if layout == "bsd":
+            return "bse"
+        if transpose is None or not (perm := attribute(transpose, "perm")):
+            return layout
+        self.nodes.append(transpose)
+        layout, facts = "".join(layout[axis] for axis in perm), self.editor.facts
+        join = self._next(transpose, "Reshape")
+        if join and layout == "bshd":
+            before, after = facts.shape(join.inputs[0]), facts.shape(join.outputs[0])
+            if before and after and after[1:] == (before[1], width):
+                self.nodes.append(join)
+                return "bse"
+        return layout
+
+    def _mask_axes(self, scores: Shape) -> str:
+        shapes = [self.promised.shape(mask) or () for mask in self.masks]
+        names, axes = "bhst" if len(scores) == 4 else "bst", ""
+        for axis in range(-max(map(len, shapes), default=0), 0):
+            dims = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+            axes += names[axis] if scores[axis] in dims else "?" if dims else "1"
+        return axes
+
+    def _is_finite_mask(self, steps: list[MaskStep]) -> bool:
+        if len(steps) != 1:
+            return not steps  # Two of the lowest finite numbers add up to minus infinity.
+        if steps[0].kind == "add":
+            return self._is_finite(self.masks[0], 12)
+        return math.isfinite(steps[0].number)
+
+    def _is_finite(self, value: ir.Value | None, budget: int) -> bool:
+        """Whether a mask is made of finite constants and of flags, which are taken to be 0 or 1."""
+        facts = self.editor.facts
+        if facts.dtype(value) not in _FLOATS:
+            return facts.dtype(value) is not None
+        if (array := facts.constant(value)) is not None:
+            return bool(np.isfinite(array).all())
+        node = value.producer() if value and budget else None
+        if node is None or node.domain != "":
+            return False
+        if is_op(node, "Where"):
+            return all(self._is_finite(operand, budget - 1) for operand in node.inputs[1:])
+        if is_op(node, "Mul"):
+            return any(
+                self._is_flag(a) and self._is_finite(b, budget - 1)
+                for a, b in (node.inputs, node.inputs[::-1])
+            )
+        moves = node.op_type in _MOVES and self._is_finite(node.inputs[0], budget - 1)
+        return moves or self._is_flag(value)
+
+    def _is_flag(self, value: ir.Value | None) -> bool:
+        """Whether this is a cast integer or boolean, or 1 minus that."""
+        for _ in range(MAX_STEPS):
+            node = self.editor.producer(value, "Cast", "Sub", *_MOVES)
+            if node is None or (is_op(node, "Sub") and self._constant(node.inputs[0]) != [1]):
+                return False
+            value = node.inputs[is_op(node, "Sub")]
+            if self.editor.facts.dtype(value) not in _FLOATS:
+                return True
+        return False
+
+    def _constant(self, value: ir.Value | None) -> list[float] | None:
+        array = self.editor.facts.constant(value)
+        return None if array is None else array.ravel().tolist()
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise NoMatch
+
+
+def _fail() -> NoReturn:
+    raise NoMatch

@@ -1,0 +1,107 @@
+"""One product in the place of the query's, key's and value's, where they read the same input."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.patterns.cleanup.editor import Editor, detach
+from onnxfuse.patterns.facts.info import read
+
+MAX_DISTANCE = 48  # Nodes searched before an operand: a norm, a rotation, a cache and its repeat.
+
+
+def merge_projections(
+    editor: Editor, operands: Sequence[ir.Value], order: dict[ir.Node, int]
+) -> None:
+    """`order` gives the position of the graph's nodes."""
+    groups: defaultdict[ir.Value | None, list[ir.Node]] = defaultdict(list)
+    for product in dict.fromkeys(_projection(editor, operand) for operand in operands):
+        if product is not None and product in order and _is_own_weight(editor, product, 2):
+            groups[product.inputs[0]].append(product)
+    for products in groups.values():
+        if len(products) > 1:
+            _merge(editor, products, min(products, key=order.__getitem__))
+
+
+def _projection(editor: Editor, operand: ir.Value) -> ir.Node | None:
+    """The nearest MatMul by a constant before `operand`."""
+    pending: deque[ir.Value | None] = deque([operand])
+    seen = set()
+    while pending and len(seen) < MAX_DISTANCE:
+        value = pending.popleft()
+        node = None if value is None else value.producer()
+        if node is None or node in seen or editor.facts.is_shape_data(value):
+            continue
+        seen.add(node)
+        if node.op_type != "MatMul":
+            pending.extend(node.inputs[:2])
+        elif editor.facts.is_constant(node.inputs[1]):
+            return editor.producer(value, "MatMul")
+    return None
+
+
+def _weight(node: ir.Node) -> ir.Value | None:
+    """A MatMul's or an Add's stored operand."""
+    candidates = node.inputs[1:] if node.op_type == "MatMul" else node.inputs
+    return next((value for value in candidates if value and value.is_initializer()), None)
+
+
+def _is_own_weight(editor: Editor, node: ir.Node, rank: int) -> bool:
+    weight, facts = _weight(node), editor.facts
+    return (
+        weight is not None
+        and facts.is_constant(weight)
+        and weight.name not in editor.keep
+        and editor.only_user(weight) is node
+        and len(shape := facts.shape(weight) or ()) == rank
+        and (facts.shape(node.outputs[0]) or ())[-1:] == shape[-1:]
+        and not node.outputs[0].is_graph_output()
+    )
+
+
+def _merge(editor: Editor, products: list[ir.Node], first: ir.Node) -> None:
+    users = [editor.only_user(product.outputs[0]) for product in products]
+    adds = [
+        user
+        for user, product in zip(users, products, strict=True)
+        if user and user.op_type == "Add" and _is_own_weight(editor, user, 1)
+        if editor.facts.shape(user.outputs[0]) == editor.facts.shape(product.outputs[0])
+    ]
+    adds = adds if len(adds) == len(products) else []
+    weights = [_tensor(node) for node in products]
+    result = editor.insert(first, "MatMul", [first.inputs[0], _join(editor, weights)])
+    if adds:
+        result = editor.insert(first, "Add", [result, _join(editor, list(map(_tensor, adds)))])
+
+    ends = [node.outputs[0] for node in adds or products]
+    parts = [ir.Value(name=end.name, type=end.type, shape=end.shape) for end in ends]
+    inputs, attributes = editor.with_list(result, "split", [w.shape.numpy()[-1] for w in weights])
+    attributes["axis"] = len(editor.facts.shape(ends[0]) or ()) - 1
+    split = ir.node("Split", inputs, attributes, outputs=parts, name=editor.names.fresh("Split"))
+    editor.graph.insert_before(first, split)
+    for end, part in zip(ends, parts, strict=True):
+        end.replace_all_uses_with(part)
+    for node in adds + products:
+        detach(node)
+
+
+def _tensor(node: ir.Node) -> ir.TensorProtocol:
+    weight = _weight(node)
+    assert weight is not None and weight.const_value is not None
+    return weight.const_value
+
+
+def _join(editor: Editor, tensors: list[ir.TensorProtocol]) -> ir.Value:
+    """The tensors side by side. They are read when the model is saved, and not kept."""
+    *rows, _ = tensors[0].shape.numpy()
+    shape = ir.Shape([*rows, sum(tensor.shape.numpy()[-1] for tensor in tensors)])
+    name = editor.names.fresh(f"{tensors[0].name or 'weight'}_merged")
+
+    def load() -> ir.Tensor:
+        return ir.Tensor(np.concatenate([read(tensor) for tensor in tensors], axis=-1), name=name)
+
+    return editor.store(ir.LazyTensor(load, tensors[0].dtype, shape, name=name), name)

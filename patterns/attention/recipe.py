@@ -1,0 +1,68 @@
+"""What an Attention function computes, recorded so that nobody has to read its body."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+ATTENTION_KEY = "onnxfuse.attention"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The query, key or value.
+
+    `layout` names its axes: b(atch), h(ead), s(equence), d(epth). "bse" has the heads side by
+    side in its last axis. `shared` marks one head that serves all.
+    """
+
+    input: int
+    layout: str
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class MaskStep:
+    """One thing done to the scores.
+
+    "add" adds an input. "keep" and "drop" put `number` where a boolean input is false, or true.
+    "scale" multiplies by `number`, and so also the masks before it.
+    """
+
+    kind: Literal["add", "keep", "drop", "scale"]
+    input: int = 0
+    number: float = 0.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """softmax(query * key * scale + mask) * value."""
+
+    dtype: str
+    rank: int  # Of the scores. With 3 there is one head, and no axis for it.
+    heads: int
+    depth: int
+    value_depth: int
+    scale: float
+    query: Operand
+    key: Operand
+    value: Operand
+    output: str  # A layout.
+    square: bool  # Queries and keys are proven to be as many.
+    steps: tuple[MaskStep, ...]
+    mask: str  # All masks' joint axes, of b, h, s (queries) and t (keys); 1 if absent, ? if unsure.
+    finite: bool  # The mask holds no minus infinity.
+    zeroes_nan: bool  # A row with nothing to attend to gives zeros instead of NaN.
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+    @staticmethod
+    def from_json(text: str) -> Recipe:
+        fields = json.loads(text)
+        for name in ("query", "key", "value"):
+            fields[name] = Operand(**fields[name])
+        fields["steps"] = tuple(MaskStep(**step) for step in fields["steps"])
+        return Recipe(**fields)
