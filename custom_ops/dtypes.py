@@ -37,6 +37,13 @@ class DType(enum.IntEnum):
         """The type that arithmetic on this type is done in."""
         return DType.float32 if self in HALVES else self
 
+    @property
+    def truncated_through(self) -> DType:
+        """The type through which a float becomes this integer, so that -1.0 wraps as in C."""
+        if self is DType.uint64:
+            return self
+        return DType.int64 if self in (DType.uint32, DType.int64) else DType.int32
+
 
 HALVES = frozenset({DType.float16, DType.bfloat16})
 FLOATS = HALVES | {DType.float32, DType.float64}

@@ -9,20 +9,45 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from onnxfuse import ops as ops
+    from onnxfuse.benchmarking import bench as bench
+    from onnxfuse.diffing import diff as diff
+    from onnxfuse.errors import InputError as InputError
+    from onnxfuse.errors import ModelError as ModelError
+    from onnxfuse.errors import OnnxFuseError as OnnxFuseError
+    from onnxfuse.errors import OutputError as OutputError
+    from onnxfuse.errors import ProviderError as ProviderError
+    from onnxfuse.patching import enabled as enabled
     from onnxfuse.pipeline import optimize as optimize
+    from onnxfuse.registration import register as register
+    from onnxfuse.registration import running_regions as running_regions
     from onnxfuse.session import InferenceSession as InferenceSession
-    from onnxfuse.session import register as register
+    from onnxfuse.unfusing import unfuse as unfuse
+    from onnxfuse.verification import verify as verify
 
 # Each name's module is imported on first use, which keeps `onnxfuse --help` instant.
 _HOMES = {
     "InferenceSession": "session",
+    "InputError": "errors",
+    "ModelError": "errors",
+    "OnnxFuseError": "errors",
+    "OutputError": "errors",
+    "ProviderError": "errors",
+    "bench": "benchmarking",
+    "diff": "diffing",
+    "enabled": "patching",
     "optimize": "pipeline",
-    "register": "session",
+    "register": "registration",
+    "running_regions": "registration",
+    "unfuse": "unfusing",
+    "verify": "verification",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("onnxfuse.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'onnxfuse' has no attribute {name!r}")
     return getattr(importlib.import_module(f"onnxfuse.{_HOMES[name]}"), name)

@@ -1,8 +1,17 @@
 """Small graphs as ONNX text, and ONNX Runtime's unoptimised answer to them."""
 
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime as ort
+
+import onnxfuse
+from onnxfuse.custom_ops import functions, table
+from onnxfuse.custom_ops.target import Target
 
 
 def parse(text, opset=18, ir_version=10, domains=(), **initializers):
@@ -58,3 +67,81 @@ def assert_close(actual, expected):
 
 def op_types(model):
     return [node.op_type for node in model.graph.node]
+
+
+def as_one_region(model, scalars=()):
+    """The whole graph as one fused node for both providers, whatever the planner would think.
+
+    Initializers become constants in the body, or inputs if they are data of several elements.
+    """
+    graph, host = model.graph, set()
+    for node in graph.node:
+        positions = table.find(node.domain, node.op_type).shape_inputs
+        host.update(name for position, name in enumerate(node.input) if position in positions)
+    inside = [t for t in graph.initializer if t.name in host or np.prod(t.dims) == 1]
+    outside = [t for t in graph.initializer if t not in inside]
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
+    types |= {tensor.name: tensor.data_type for tensor in outside}
+    nodes = [onnx.helper.make_node("Constant", [], [t.name], value=t) for t in inside]
+    outputs = [value.name for value in graph.output]
+    function = onnx.helper.make_function(
+        "", "Region", list(types), outputs, [*nodes, *graph.node], model.opset_import
+    )
+    roles = dict.fromkeys(scalars, ":scalar") | dict.fromkeys(host, ":host")
+    operands = [
+        onnx.helper.tensor_dtype_to_np_dtype(dtype).name + roles.get(name, "")
+        for name, dtype in types.items()
+    ]
+    onnx.helper.set_metadata_props(
+        function, {functions.INPUTS_KEY: " ".join(operands), functions.PROVIDERS_KEY: "cpu cuda"}
+    )
+    function.domain = functions.domain_for([function])
+    call = onnx.helper.make_node("Region", list(types), outputs, "region", domain=function.domain)
+    return onnx.helper.make_model(
+        onnx.helper.make_graph([call], graph.name, graph.input, graph.output, outside),
+        ir_version=model.ir_version,
+        opset_imports=[*model.opset_import, onnx.helper.make_opsetid(function.domain, 1)],
+        functions=[function],
+    )
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs fused models on one target: "cpu", "emulated" or "gpu"."""
+
+    name: str
+    target: Target
+    providers: list
+
+    def session(self, model, options=None, **keywords):
+        options = options or ort.SessionOptions()
+        options.log_severity_level = 4
+        return onnxfuse.InferenceSession(model, options, self.providers, **keywords)
+
+    def profile(self, model, *feeds):
+        """The outputs for each of `feeds`, and the op types that really ran."""
+        with tempfile.TemporaryDirectory() as folder:
+            options = ort.SessionOptions()
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/run"
+            session = self.session(model, options)
+            try:
+                outputs = [session.run(None, feed) for feed in feeds]
+            finally:
+                events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        nodes = [event["args"] for event in events if event["cat"] == "Node"]
+        ran = [node for node in nodes if node.get("op_name") in session.regions]
+        assert ran, "no kernel of ours ran"
+        assert {node["provider"] for node in ran} == {self.providers[0]}
+        return outputs, [node["op_name"] for node in nodes]
+
+    def run(self, model, feeds):
+        """A fused model's outputs. Fails unless one of our kernels ran."""
+        return self.profile(model, feeds)[0][0]
+
+    def check(self, original, fused, *feeds, **sizes):
+        """Asserts that our kernels ran and gave the original's outputs. Returns what ran."""
+        feeds = feeds or [random_feeds(original, **sizes)]
+        outputs, ran = self.profile(fused, *feeds)
+        for feed, actual in zip(feeds, outputs, strict=True):
+            assert_close(actual, truth(original, feed))
+        return ran

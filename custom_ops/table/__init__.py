@@ -1,7 +1,14 @@
 """The op table: each ONNX op's meaning, written once for every back end."""
 
 # Importing a topic declares its ops.
-from onnxfuse.custom_ops.table import activations, arithmetic, conversion, logic  # noqa: F401
-from onnxfuse.custom_ops.table.definition import ELEMENTWISE, Op, op
+from onnxfuse.custom_ops.table import (  # noqa: F401
+    activations,
+    arithmetic,
+    conversion,
+    logic,
+    reductions,
+    views,
+)
+from onnxfuse.custom_ops.table.definition import ELEMENTWISE, REDUCTIONS, VIEWS, Op, find, op
 
-__all__ = ["ELEMENTWISE", "Op", "op"]
+__all__ = ["ELEMENTWISE", "REDUCTIONS", "VIEWS", "Op", "find", "op"]

@@ -43,6 +43,8 @@ class Op:
     """Inputs that, when 1-D, lie along the first input's `axis` attribute, which defaults to 1."""
     type_only: tuple[int, ...] = ()
     """Inputs of which only the type matters. They are not read, and do not broadcast."""
+    shape_inputs: tuple[int, ...] = ()
+    """Inputs that hold shapes, axes or bounds. They are constants or stay in host memory."""
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -72,14 +74,26 @@ class Op:
 
 ELEMENTWISE: dict[tuple[str, str], Op] = {}
 """The elementwise ops, by domain and name."""
+VIEWS: dict[tuple[str, str], Op] = {}
+"""The ops that only move elements. Their formulas map `tensors.Tensor`s to one or more."""
+REDUCTIONS: dict[tuple[str, str], Op] = {}
+"""The ops that reduce trailing axes, also written over `tensors.Tensor`s."""
 
 
-def op(name: str, **details: Any) -> Callable[[Formula], Formula]:
-    """Declares the decorated formula as the meaning of an elementwise op. See `Op`."""
+def op(
+    name: str, table: dict[tuple[str, str], Op] = ELEMENTWISE, **details: Any
+) -> Callable[[Formula], Formula]:
+    """Declares the decorated formula as the meaning of an op. See `Op`."""
 
     def declare(formula: Formula) -> Formula:
         entry = Op(name, formula, **details)
-        ELEMENTWISE[entry.domain, name] = entry
+        table[entry.domain, name] = entry
         return formula
 
     return declare
+
+
+def find(domain: str, name: str) -> Op | None:
+    """An op from any of the tables."""
+    key = domain, name
+    return ELEMENTWISE.get(key) or VIEWS.get(key) or REDUCTIONS.get(key)

@@ -1,0 +1,44 @@
+"""Runs a body's kernel on NumPy or CuPy arrays, without a model."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from onnxfuse.custom_ops.body import Body
+from onnxfuse.custom_ops.host import arrays
+from onnxfuse.custom_ops.host.launches import Driver
+from onnxfuse.custom_ops.library import compile_programs
+from onnxfuse.custom_ops.native import machine
+from onnxfuse.custom_ops.native.data import pack
+from onnxfuse.custom_ops.native.translate import symbol_of
+from onnxfuse.custom_ops.target import Target
+
+_Run = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class ArrayKernel:
+    """A compiled body. Its memory is never freed, so keep one for each body and target."""
+
+    def __init__(self, body: Body, target: Target) -> None:
+        (program,), objects = compile_programs([body], target, with_cpu=target.gpus is None)
+        driver = target.gpus and Driver(path=target.gpus.driver.encode())
+        machine.load_code(objects)
+        self._program = machine.load_block(pack(arrays.Callable(program=program, driver=driver)))  # type: ignore[arg-type]
+        self._run = _Run(machine.address_of(symbol_of(arrays.run_on_arrays)))
+
+    def __call__(
+        self, operands: Sequence[tuple[int, Any]], device: int = 0, stream: int = 0
+    ) -> None:
+        """Runs on the inputs and then the outputs, each an address and its array.
+
+        Their types must be the body's, their strides whole elements, and on a GPU their addresses
+        aligned to an element. An output may share memory with an input only element for element.
+        """
+        words = array.array("q", (device, stream))
+        for address, operand in operands:
+            words.extend((address, operand.ndim, *operand.shape, *operand.strides))
+        if problem := self._run(self._program, words.buffer_info()[0]):
+            raise ValueError(problem.decode())

@@ -1,0 +1,345 @@
+"""Writes a kernel as an LLVM function that `host.tiles` calls for each tile."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnxfuse.custom_ops.body import CPU
+from onnxfuse.custom_ops.cpu.primitives import Vectors, memory_type
+from onnxfuse.custom_ops.dtypes import DType
+from onnxfuse.custom_ops.expr import Expr, constant, in_order
+from onnxfuse.custom_ops.host.tables import Box
+from onnxfuse.custom_ops.host.tiles import Stream
+from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, kept_by, reduction_of
+from onnxfuse.custom_ops.native.assembly import Assembly
+from onnxfuse.custom_ops.native.language import WORD, fields, size_of
+from onnxfuse.custom_ops.native.machine import Processor
+
+SUM_BLOCK = 64
+"""Vectors that are added up before their total joins the row's, which keeps long sums accurate."""
+_COSTS = {"constant": 0, "bitcast": 0, "load": 4, "div": 4, "sqrt": 6, "rem": 60, "function": 100}
+
+
+@dataclass(frozen=True)
+class CpuSource:
+    """LLVM assembly that defines `@kernel`, and what the host function must know about it."""
+
+    text: str
+    lanes: int
+    cost: int
+    carried: int
+
+
+def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
+    """The kernel for one processor."""
+    is_x86 = processor.triple.startswith("x86")
+    kernel = kernel.for_provider(CPU, converts_float16=processor.has("f16c") or not is_x86)
+    register = 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
+    widest = max(
+        max(
+            expr.dtype.size
+            for expr in kernel.expressions
+            if kernel.levels[expr] is Level.ELEMENT or expr in kernel.results
+        ),
+        2,
+    )
+    # Two registers for each value: a second, independent chain of instructions hides latency.
+    writer = _Writer(kernel, 2 * register // min(widest, 4))
+    signature = (
+        "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch) nounwind"
+    )
+    function = writer.out.define(
+        f'{signature} "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+    )
+    steps = [expr for stage in writer.stages for expr in (*stage.steps, *stage.recalls)]
+    cost = sum(_COSTS.get(expr.primitive, 1) for expr in steps) + 4 * len(kernel.results)
+    text = "\n".join([*writer.vectors.declarations.values(), function])
+    return CpuSource(text, writer.vectors.lanes, cost, writer.record_size)
+
+
+@dataclass(frozen=True)
+class _Column:
+    """The current vector of a row."""
+
+    index: str
+    is_whole: str
+    remaining: str
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
+        self.kernel, self.out = kernel, Assembly()
+        self.vectors = Vectors(self.out, lanes)
+        self.stages = kernel.stages(keep=True, reload=True)
+        kept = sorted(kept_by(self.stages), key=lambda expr: -expr.dtype.size)
+        *offsets, self.record_size = itertools.accumulate(
+            (expr.dtype.size for expr in kept), initial=0
+        )
+        self.record = dict(zip(kept, offsets, strict=True))
+        self.names: dict[Expr, str] = {}
+        self.rows: dict[int, tuple[str, str]] = {}
+
+        for expr in kernel.invariants(kernel.results, Level.LAUNCH):
+            if expr.primitive in ("scalar", "uniform"):
+                self.names[expr] = self.read_once(expr)
+            self.vectors.write([expr], self.names)
+        loads = [expr for expr in kernel.expressions if expr.primitive == "load"]
+        ports = [_port(load) for load in loads] + [
+            len(kernel.loads) + n for n in range(len(kernel.results))
+        ]
+        streams = {
+            port: [self.field(port, name) for name in ("address", "row_stride", "mask")]
+            for port in ports
+        }
+        with self.out.count("0", "%rows", 1) as row:
+            for port, (address, stride, mask) in streams.items():
+                offset = self.out.let(f"mul i64 {row}, {stride}")
+                self.rows[port] = (
+                    self.out.let(f"getelementptr i8, ptr {address}, i64 {offset}"),
+                    mask,
+                )
+            for load in loads:
+                self.spread_if_repeated(load)
+            for stage in self.stages:
+                self.stage(stage)
+        self.out.do("ret void")
+
+    def field(self, port: int, name: str) -> str:
+        offset = port * size_of(Stream) + fields(Stream)[name].offset
+        place = self.out.let(f"getelementptr i8, ptr %streams, i64 {offset}")
+        return self.out.let(f"load {'ptr' if name == 'address' else 'i64'}, ptr {place}")
+
+    def read_once(self, expr: Expr) -> str:
+        let = self.out.let
+        if expr.primitive == "scalar":
+            return self.from_memory(
+                self.read_splat(self.field(_port(expr), "address"), expr.dtype), expr.dtype
+            )
+        name, position = expr.detail  # type: ignore[misc]
+        is_bit = expr.dtype is DType.bool
+        offset = fields(Box)[name].offset + (0 if is_bit else position * WORD)  # type: ignore[has-type]
+        word = let(f"load i64, ptr {let(f'getelementptr i8, ptr %box, i64 {offset}')}")
+        if is_bit:
+            return self.vectors.splat(
+                "i1", let(f"trunc i64 {let(f'lshr i64 {word}, {position}')} to i1")
+            )  # type: ignore[has-type]
+        return self.vectors.splat("i64", word)
+
+    def read_splat(self, address: str, dtype: DType) -> str:
+        scalar = memory_type(dtype)
+        return self.vectors.splat(scalar, self.out.let(f"load {scalar}, ptr {address}, align 1"))
+
+    def from_memory(self, vector: str, dtype: DType) -> str:
+        is_bool = dtype is DType.bool
+        return (
+            self.out.let(f"icmp ne {self.vectors.of('i8')} {vector}, zeroinitializer")
+            if is_bool
+            else vector
+        )
+
+    def to_memory(self, vector: str, dtype: DType) -> str:
+        return self.vectors.cast(vector, dtype, DType.uint8) if dtype is DType.bool else vector
+
+    def spread_if_repeated(self, load: Expr) -> None:
+        """Points a port that repeats one element at a vector of it, so the loop need not ask."""
+        out, kind = self.out, self.vectors.of(memory_type(load.dtype))
+        address, mask = self.rows[_port(load)]
+        vector, repeats = out.variable(kind), out.let(f"icmp eq i64 {mask}, 0")
+        out.choose(
+            repeats,
+            lambda: out.do(f"store {kind} {self.read_splat(address, load.dtype)}, ptr {vector}"),
+        )
+        self.rows[_port(load)] = out.let(f"select i1 {repeats}, ptr {vector}, ptr {address}"), mask
+
+    def stage(self, stage: Stage) -> None:
+        kernel, out = self.kernel, self.out
+        self.vectors.write(kernel.invariants(stage.roots, Level.ROW), self.names)
+        if not stage.reductions:
+            self.store_rows()
+            if not all(kernel.per_row):
+                with self.columns("0", "%length") as column:
+                    self.store_elements(column, self.compute(stage, column))
+            return
+        totals = {reduce: self.accumulator(reduce) for reduce in stage.reductions}
+        block = SUM_BLOCK * self.vectors.lanes
+        with out.count("0", "%length", block) as start:
+            parts = {reduce: self.accumulator(reduce) for reduce in stage.reductions}
+            stop = out.let(
+                f"call i64 @llvm.smin.i64(i64 %length, i64 {out.let(f'add i64 {start}, {block}')})"
+            )
+            with self.columns(start, stop) as column:
+                self.accumulate_elements(column, parts, self.compute(stage, column))
+            for reduce, total in totals.items():
+                self.accumulate(reduce, total, self.read(reduce, parts[reduce]))
+        for reduce, total in totals.items():
+            vector, lanes = self.read(reduce, total), self.vectors.lanes
+            for bit in reversed(range(lanes.bit_length() - 1)):
+                order = (lane ^ 1 << bit for lane in range(lanes))
+                vector = self.combine(
+                    reduce,
+                    vector,
+                    self.vectors.shuffle(self.vectors.type(reduce.dtype), vector, order),
+                )
+            self.names[reduce] = self.vectors.shuffle(
+                self.vectors.type(reduce.dtype), vector, [0] * lanes
+            )
+
+    @contextlib.contextmanager
+    def columns(self, start: str, stop: str) -> Iterator[_Column]:
+        with self.out.count(start, stop, self.vectors.lanes) as index:
+            remaining = self.out.let(f"sub nsw i64 {stop}, {index}")
+            yield _Column(
+                index, self.out.let(f"icmp sge i64 {remaining}, {self.vectors.lanes}"), remaining
+            )
+
+    def tail_mask(self, column: _Column) -> str:
+        count = self.vectors.splat("i32", self.out.let(f"trunc i64 {column.remaining} to i32"))
+        lanes = ", ".join(f"i32 {lane}" for lane in range(self.vectors.lanes))
+        return self.out.let(f"icmp slt {self.vectors.of('i32')} <{lanes}>, {count}")
+
+    def address(self, port: int, dtype: DType, column: _Column) -> str:
+        row, mask = self.rows[port]
+        index = self.out.let(f"and i64 {column.index}, {mask}")
+        return self.out.let(f"getelementptr {memory_type(dtype)}, ptr {row}, i64 {index}")
+
+    def compute(self, stage: Stage, column: _Column) -> dict[Expr, str]:
+        """The stage's values for one vector. Only loads and stores differ in a row's last."""
+        out, names = self.out, dict(self.names)
+        loads = [expr for expr in stage.steps if expr.primitive == "load"]
+        kinds = {load: self.vectors.of(memory_type(load.dtype)) for load in loads}
+        places = {load: self.address(_port(load), load.dtype, column) for load in loads}
+        loaded = {load: out.variable(kinds[load]) for load in loads}
+
+        def load_all(mask: str | None) -> None:
+            for load, kind in kinds.items():
+                masked = f"(ptr {places[load]}, i32 1, {self.vectors.of('i1')} {mask}, {kind} zeroinitializer)"
+                read = (
+                    f"call {kind} {self.masked('load', load.dtype)}{masked}"
+                    if mask
+                    else f"load {kind}, ptr {places[load]}, align 1"
+                )
+                out.do(f"store {kind} {out.let(read)}, ptr {loaded[load]}")
+
+        out.choose(
+            column.is_whole,
+            lambda: load_all(None),
+            lambda: load_all(self.tail_mask(column)),
+            is_likely=True,
+        )
+        for load in loads:
+            names[load] = self.from_memory(
+                out.let(f"load {kinds[load]}, ptr {loaded[load]}"), load.dtype
+            )
+        for expr in stage.recalls:
+            kind, place = self.in_scratch(expr, column)
+            names[expr] = self.from_memory(
+                out.let(f"load {kind}, ptr {place}, align 1"), expr.dtype
+            )
+        self.vectors.write(stage.steps, names)
+        later = kept_by(self.stages[self.stages.index(stage) + 1 :])
+        for expr in filter(later.__contains__, stage.steps):
+            kind, place = self.in_scratch(expr, column)
+            out.do(f"store {kind} {self.to_memory(names[expr], expr.dtype)}, ptr {place}, align 1")
+        return names
+
+    def masked(self, access: str, dtype: DType) -> str:
+        scalar = {"float": "f32", "double": "f64"}.get(memory_type(dtype), memory_type(dtype))
+        return f"@llvm.masked.{access}.v{self.vectors.lanes}{scalar}.p0"
+
+    def in_scratch(self, expr: Expr, column: _Column) -> tuple[str, str]:
+        record = self.out.let(
+            f"getelementptr [{self.record_size} x i8], ptr %scratch, i64 {column.index}"
+        )
+        place = self.out.let(
+            f"getelementptr i8, ptr {record}, i64 {self.record[expr] * self.vectors.lanes}"
+        )
+        return self.vectors.of(memory_type(expr.dtype)), place
+
+    def stores(self, *, per_row: bool) -> list[tuple[int, Expr]]:
+        kernel = self.kernel
+        pairs = enumerate(zip(kernel.results, kernel.per_row, strict=True), len(kernel.loads))
+        return [(port, result) for port, (result, is_per_row) in pairs if is_per_row == per_row]
+
+    def store_rows(self) -> None:
+        for port, result in self.stores(per_row=True):
+            scalar, vector = (
+                memory_type(result.dtype),
+                self.to_memory(self.names[result], result.dtype),
+            )
+            first = self.out.let(f"extractelement {self.vectors.of(scalar)} {vector}, i32 0")
+            self.out.do(f"store {scalar} {first}, ptr {self.rows[port][0]}, align 1")
+
+    def store_elements(self, column: _Column, names: dict[Expr, str]) -> None:
+        stores = [
+            (
+                result.dtype,
+                self.to_memory(names[result], result.dtype),
+                self.address(port, result.dtype, column),
+            )
+            for port, result in self.stores(per_row=False)
+        ]
+
+        def store_all(mask: str | None) -> None:
+            for dtype, vector, place in stores:
+                operands = f"{self.vectors.of(memory_type(dtype))} {vector}, ptr {place}"
+                masked = f"({operands}, i32 1, {self.vectors.of('i1')} {mask})"
+                self.out.do(
+                    f"call void {self.masked('store', dtype)}{masked}"
+                    if mask
+                    else f"store {operands}, align 1"
+                )
+
+        self.out.choose(
+            column.is_whole,
+            lambda: store_all(None),
+            lambda: store_all(self.tail_mask(column)),
+            is_likely=True,
+        )
+
+    def start(self, reduce: Expr) -> str:
+        return self.vectors.primitive(constant(reduction_of(reduce).start, reduce.dtype), [])
+
+    def accumulator(self, reduce: Expr) -> str:
+        memory = self.out.variable(kind := self.vectors.type(reduce.dtype))
+        self.out.do(f"store {kind} {self.start(reduce)}, ptr {memory}")
+        return memory
+
+    def read(self, reduce: Expr, accumulator: str) -> str:
+        return self.out.let(f"load {self.vectors.type(reduce.dtype)}, ptr {accumulator}")
+
+    def combine(self, reduce: Expr, left: str, right: str) -> str:
+        a, b, result = combination(reduce)
+        names = {a: left, b: right}
+        self.vectors.write(in_order([result]), names)
+        return names[result]
+
+    def accumulate(self, reduce: Expr, accumulator: str, vector: str) -> None:
+        total = self.combine(reduce, self.read(reduce, accumulator), vector)
+        self.out.do(f"store {self.vectors.type(reduce.dtype)} {total}, ptr {accumulator}")
+
+    def accumulate_elements(
+        self, column: _Column, parts: dict[Expr, str], names: dict[Expr, str]
+    ) -> None:
+        def add_all(mask: str | None) -> None:
+            for reduce, part in parts.items():
+                vector, kind = names[reduce.operands[0]], self.vectors.type(reduce.dtype)
+                if mask:
+                    vector = self.out.let(
+                        f"select {self.vectors.of('i1')} {mask}, {kind} {vector}, {kind} {self.start(reduce)}"
+                    )
+                self.accumulate(reduce, part, vector)
+
+        self.out.choose(
+            column.is_whole,
+            lambda: add_all(None),
+            lambda: add_all(self.tail_mask(column)),
+            is_likely=True,
+        )
+
+
+def _port(load: Expr) -> int:
+    assert isinstance(load.detail, int)
+    return load.detail

@@ -1,0 +1,11 @@
+"""The host function: native code that takes a run from its input shapes to its kernel launches.
+
+Everything here is written in the subset of `native.language`, and compiled once for all regions.
+What differs between regions is data, a `tables.Program`.
+
+    ort       the custom-op interface: inputs, outputs, errors, registration
+    shapes    works out every shape, and checks it
+    boxes     cuts the work into boxes in which every operand has plain strides
+    tiles     runs boxes on the CPU
+    launches  runs boxes on a GPU
+"""

@@ -1,0 +1,280 @@
+"""Runs boxes on the CPU, a tile at a time, on as many threads as the work is worth.
+
+A kernel takes rows in which each port is either contiguous or one repeated element. A port that is
+neither is staged: copied through a buffer that stays in the cache.
+"""
+
+from __future__ import annotations
+
+from onnxfuse.custom_ops.host.boxes import box_at, is_dense, ports_of, prepare_transpose
+from onnxfuse.custom_ops.host.shapes import fail
+from onnxfuse.custom_ops.host.tables import Box, Program, Run, Strided
+from onnxfuse.custom_ops.native.language import Address, Struct, call, libc, local, peek, poke, view
+
+TILE = 16384
+STAGED_TILE = 1024
+"""Elements in a tile that has staged ports: 4 KiB of float32 each, so that all stay in L1."""
+TRANSPOSED_RUN = 64
+TASK_COST = 1 << 19
+"""Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
+MOST_TASKS = 256
+WIDEST_VECTOR = 512
+"""Bytes."""
+
+
+class Pool(Struct):
+    """Threads to run on. Without a function, everything runs on the caller's."""
+
+    parallel_for: Address
+    context: Address
+
+
+class Stream(Struct):
+    """One port of a tile. `mask` is all ones if the port is contiguous, and 0 if it repeats."""
+
+    address: int
+    row_stride: int
+    mask: int
+
+
+class Tiling(Struct):
+    """How a box is cut into tiles. A row of a tile spans the first `span` loops."""
+
+    box: Box
+    span: int
+    is_flat: bool
+    """Whether rows are so short that a kernel takes a whole tile as one."""
+    length: int
+    height: int
+    run: int
+    rows: int
+    across: int
+    down: int
+    count: int
+
+
+class Job(Struct):
+    """Boxes that are shared out together: each task takes the same fraction of each."""
+
+    run: Run
+    tilings: list[Tiling]
+    box_count: int
+    task_count: int
+
+
+def launch(run: Run, boxes: int, count: int) -> None:
+    """Runs some boxes."""
+    program, pool, job = run.program, view(Pool, run.device), local(Job, 1)[0]
+    job.run, job.tilings, job.box_count = run, local(Tiling, count), count
+    elements, tiles = 0, 0
+    for number in range(count):
+        box = box_at(program, boxes, number)
+        plan(program, box, job.tilings[number])
+        elements += box.count * max(box.length, 1)
+        tiles = max(tiles, job.tilings[number].count)
+    job.task_count = min(min(elements // (TASK_COST // program.cpu_cost), tiles), MOST_TASKS)
+    if job.task_count > 1 and pool.parallel_for:
+        call(pool.parallel_for, pool.context, run_task, job.task_count, 0, job)
+    else:
+        job.task_count = 1
+        run_task(job, 0)
+
+
+def plan(program: Program, box: Box, tiling: Tiling) -> None:
+    """Chooses the tiles of a box."""
+    lanes, is_elementwise = program.cpu_lanes, box.row_rank == 0
+    is_transposed = is_elementwise and prepare_transpose(program, box)
+    span, length = max(box.row_rank, 1), box.extent[0] if is_elementwise else box.length
+    tiling.is_flat = is_elementwise and box.rank > 1 and length < 2 * lanes and length % lanes != 0
+    while tiling.is_flat and span < box.rank - 1 and length * box.extent[span] <= STAGED_TILE // 4:
+        length *= box.extent[span]
+        span += 1
+    tiling.box, tiling.span, tiling.length = box, span, length
+    tiling.height = box.extent[span] if span < box.rank else 1
+    room = min(TILE, max(TASK_COST // 2 // program.cpu_cost // lanes, 1) * lanes)
+    for number in range(program.load_count + program.store_count):
+        if is_staged(program, tiling, number):
+            room = STAGED_TILE
+    if is_elementwise and not tiling.is_flat:
+        tiling.run = min(length, TRANSPOSED_RUN if is_transposed else room)
+    else:
+        tiling.run = max(length, 1)
+    tiling.rows = max(room // tiling.run, 1)
+    tiling.across = max((length + tiling.run - 1) // tiling.run, 1)
+    tiling.down = (tiling.height + tiling.rows - 1) // tiling.rows
+    tiling.count = tiling.across * tiling.down
+    for loop in range(span + 1, box.rank):
+        tiling.count *= box.extent[loop]
+
+
+def is_per_row(program: Program, number: int) -> bool:
+    """Whether a port is a store of one element for each row."""
+    return number >= program.load_count and program.stores[number - program.load_count].per_row
+
+
+def is_staged(program: Program, tiling: Tiling, number: int) -> bool:
+    """Whether a kernel cannot reach a port where it is."""
+    box, loops = tiling.box, tiling.span + tiling.is_flat
+    port = ports_of(box)[number]
+    if not port.address or is_per_row(program, number):
+        return False
+    if is_dense(box, port, program.ports[number].size, loops):
+        return False
+    return number >= program.load_count or not is_dense(box, port, 0, loops)
+
+
+def run_task(job: Job, task: int) -> None:
+    """Runs one thread's share of each box."""
+    for number in range(job.box_count):
+        tiling = job.tilings[number]
+        first = tiling.count * task // job.task_count
+        last = tiling.count * (task + 1) // job.task_count
+        if first < last:
+            run_tiles(job.run, tiling, first, last)
+
+
+def run_tiles(run: Run, tiling: Tiling, first: int, last: int) -> None:
+    """Runs a range of tiles, with the buffers that they need."""
+    program, box = run.program, tiling.box
+    port_count = program.load_count + program.store_count
+    streams, buffers = local(Stream, port_count), local(int, port_count)
+    unused = view(int, local(int, WIDEST_VECTOR // 8))
+    needed = program.cpu_carried * (tiling.run + program.cpu_lanes)
+    for number in range(port_count):
+        port, size, stream = ports_of(box)[number], program.ports[number].size, streams[number]
+        stream.address, stream.row_stride, stream.mask, buffers[number] = unused, 0, 0, -1
+        if is_staged(program, tiling, number):
+            buffers[number] = needed
+            needed += (tiling.rows * tiling.run * size + 63) & -64
+            stream.mask = -1
+        elif port.address:
+            stream.mask = -1 if is_dense(box, port, size, tiling.span + tiling.is_flat) else 0
+            stream.row_stride = port.stride[tiling.span] if tiling.span < box.rank else 0
+    memory = libc("malloc", needed + 64) if needed else 0
+    if needed and not memory:
+        fail(run, b"there is not enough memory")
+        return
+    scratch = (memory + 63) & -64
+    for number in range(port_count):
+        buffers[number] = scratch + buffers[number] if buffers[number] >= 0 else 0
+    sources = local(int, port_count)
+    libc("memset", sources, 0, port_count * 8)
+    for tile in range(first, last):
+        run_tile(program, tiling, tile, streams, buffers, sources, scratch)
+    libc("free", memory)
+
+
+def run_tile(
+    program: Program,
+    tiling: Tiling,
+    tile: int,
+    streams: list[Stream],
+    buffers: list[int],
+    sources: list[int],
+    scratch: int,
+) -> None:
+    """Runs one tile. `sources` says where each buffer was last filled from."""
+    box, span, ports = tiling.box, tiling.span, ports_of(tiling.box)
+    port_count = program.load_count + program.store_count
+    column, tile = tile % tiling.across * tiling.run, tile // tiling.across
+    row, tile = tile % tiling.down * tiling.rows, tile // tiling.down
+    length, rows = min(tiling.run, tiling.length - column), min(tiling.rows, tiling.height - row)
+    addresses = local(int, port_count)
+    for number in range(port_count):
+        port = ports[number]
+        addresses[number] = (
+            port.address + column * port.stride[0] + (row * port.stride[span] if row else 0)
+        )
+    for loop in range(span + 1, box.rank):
+        for number in range(port_count):
+            addresses[number] += tile % box.extent[loop] * ports[number].stride[loop]
+        tile //= box.extent[loop]
+    is_whole = rows == tiling.rows and length == tiling.run
+    for number in range(port_count):
+        stream, size = streams[number], program.ports[number].size
+        if buffers[number]:
+            stream.address, stream.row_stride = buffers[number], length * size
+            if number < program.load_count and not (
+                is_whole and sources[number] == addresses[number]
+            ):
+                stage(
+                    tiling,
+                    ports[number],
+                    size,
+                    addresses[number],
+                    buffers[number],
+                    length,
+                    rows,
+                    False,
+                )
+                sources[number] = addresses[number] if is_whole else 0
+        elif ports[number].address:
+            stream.address = addresses[number]
+    if tiling.is_flat:
+        call(program.cpu_kernel, box, streams, length * rows, 1, scratch)
+    else:
+        call(program.cpu_kernel, box, streams, length, rows, scratch)
+    for number in range(program.load_count, port_count):
+        if buffers[number]:
+            size = program.ports[number].size
+            stage(
+                tiling, ports[number], size, addresses[number], buffers[number], length, rows, True
+            )
+
+
+def stage(
+    tiling: Tiling,
+    port: Strided,
+    size: int,
+    address: int,
+    buffer: int,
+    length: int,
+    rows: int,
+    is_store: bool,
+) -> None:
+    """Copies a tile of a port to its buffer, or back."""
+    box, span = tiling.box, tiling.span
+    inner = length if span == 1 else box.extent[0]
+    row_stride, pitch = port.stride[span] if rows > 1 else 0, length * size
+    for piece in range(length // inner if length else 0):
+        there, here, rest = address, buffer + piece * inner * size, piece
+        for loop in range(1, span):
+            there += rest % box.extent[loop] * port.stride[loop]
+            rest //= box.extent[loop]
+        if is_store:
+            copy_plane(there, port.stride[0], row_stride, here, size, pitch, inner, rows, size)
+        else:
+            copy_plane(here, size, pitch, there, port.stride[0], row_stride, inner, rows, size)
+
+
+def copy_plane(
+    target: int,
+    target_step: int,
+    target_pitch: int,
+    source: int,
+    source_step: int,
+    source_pitch: int,
+    length: int,
+    rows: int,
+    size: int,
+) -> None:
+    """Copies rows of elements. The inner loop is the one that is not tiny and jumps least."""
+    jumps = max(abs(target_step), abs(source_step)) > max(abs(target_pitch), abs(source_pitch))
+    if rows > length if min(rows, length) < 8 else jumps:
+        target_step, target_pitch, length, rows = target_pitch, target_step, rows, length
+        source_step, source_pitch = source_pitch, source_step
+    for _ in range(rows):
+        if size == 4:
+            for column in range(length):
+                poke(target + column * target_step, 4, peek(source + column * source_step, 4))
+        elif size == 2:
+            for column in range(length):
+                poke(target + column * target_step, 2, peek(source + column * source_step, 2))
+        elif size == 8:
+            for column in range(length):
+                poke(target + column * target_step, 8, peek(source + column * source_step, 8))
+        else:
+            for column in range(length):
+                poke(target + column * target_step, 1, peek(source + column * source_step, 1))
+        target += target_pitch
+        source += source_pitch

@@ -1,0 +1,128 @@
+"""Compiles regions to a library of custom ops: one block of data, and the code that it points to."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from onnxfuse.custom_ops import cache
+from onnxfuse.custom_ops.body import Body
+from onnxfuse.custom_ops.cuda.gpus import Gpus
+from onnxfuse.custom_ops.cuda.source import cuda_source
+from onnxfuse.custom_ops.host import arrays, inference, ort
+from onnxfuse.custom_ops.host.api import Callbacks, CustomOp, Library, Shared
+from onnxfuse.custom_ops.host.launches import Driver
+from onnxfuse.custom_ops.host.tables import Image, Program
+from onnxfuse.custom_ops.lowering import Lowered, lower
+from onnxfuse.custom_ops.native.data import Block, pack
+from onnxfuse.custom_ops.native.machine import Objects, Processor, assemble
+from onnxfuse.custom_ops.native.translate import symbol_of, translate
+from onnxfuse.custom_ops.program import compile_program, reusable_input
+from onnxfuse.custom_ops.target import Target
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_CALLBACKS: dict[str, Callable[..., object]] = {
+    "GetName": ort.name,
+    "GetExecutionProviderType": ort.provider,
+    "GetInputType": ort.input_type,
+    "GetInputTypeCount": ort.input_count,
+    "GetOutputType": ort.output_type,
+    "GetOutputTypeCount": ort.output_count,
+    "KernelDestroy": ort.destroy_node,
+    "GetInputCharacteristic": ort.zero,
+    "GetOutputCharacteristic": ort.zero,
+    "GetInputMemoryType": ort.input_memory,
+    "GetVariadicInputMinArity": ort.one,
+    "GetVariadicInputHomogeneity": ort.one,
+    "GetVariadicOutputMinArity": ort.one,
+    "GetVariadicOutputHomogeneity": ort.one,
+    "CreateKernelV2": ort.create_node,
+    "KernelComputeV2": ort.compute,
+    "InferOutputShapeFn": inference.infer_shapes,
+    "GetStartVersion": ort.one,
+    "GetEndVersion": ort.last_version,
+    "ReleaseMayInplace": ort.release_offer,
+}
+_OFFERS = dict(enumerate((ort.offer_first, ort.offer_second, ort.offer_third)))
+_EXPORTS = (
+    ort.register,
+    arrays.run_on_arrays,
+    *dict.fromkeys(_CALLBACKS.values()),
+    *_OFFERS.values(),
+)
+
+
+def host_objects(processor: Processor) -> Objects:
+    """The host function's code."""
+
+    def build() -> bytes:
+        return assemble(translate(_EXPORTS), processor, effort=1)
+
+    code = cache.remember(("host", cache.generator_version(), processor), build)
+    return {tuple(map(symbol_of, _EXPORTS)): code}
+
+
+def compile_programs(
+    bodies: Sequence[Body], target: Target, *, with_cpu: bool = True
+) -> tuple[list[Program], Objects]:
+    """Each body's program, and all the object code that running them takes."""
+    lowered = [lower(body) for body in bodies]
+    with ThreadPoolExecutor() as pool:  # NVRTC runs in parallel; LLVM, here, does not
+        gpus = target.gpus
+        sources = [cuda_source(region) if gpus else "" for region in lowered]
+        images = {s: pool.submit(_images, s, gpus) for s in dict.fromkeys(sources) if gpus}
+        objects = host_objects(target.processor)
+        compiled = [
+            compile_program(region, target.processor if with_cpu else None) for region in lowered
+        ]
+    for source, region in zip(sources, compiled, strict=True):
+        objects |= region.objects
+        if gpus:
+            region.program.images = images[source].result()
+            region.program.image_count = len(region.program.images)
+    return [region.program for region in compiled], objects
+
+
+def _images(source: str, gpus: Gpus) -> list[Image]:
+    def image(capability: int, as_ptx: bool) -> Image:
+        key = ("cuda", type(gpus).__name__, gpus.driver, capability, as_ptx, source)
+        code = cache.remember(key, lambda: gpus.compile(source, capability, as_ptx=as_ptx))
+        return Image(capability=capability, is_portable=as_ptx, code=code)
+
+    newest_first = sorted(gpus.capabilities, reverse=True)
+    kinds = (False, True) if gpus.with_ptx else (False,)
+    return [image(capability, as_ptx) for as_ptx in kinds for capability in newest_first]
+
+
+def build_library(domain: str, bodies: Mapping[str, Body], target: Target) -> tuple[Block, Objects]:
+    """An `api.Library` with an op for each body.
+
+    ONNX Runtime may fall back to the CPU by itself, and fails there on an op that is registered
+    for CUDA alone. So every op has a CPU kernel.
+    """
+    programs, objects = compile_programs(list(bodies.values()), target)
+    shared = Shared(driver=Driver(path=target.gpus.driver.encode() if target.gpus else b""))
+    providers = {CPU_PROVIDER: False} | ({target.gpus.provider: True} if target.gpus else {})
+    suffix = hashlib.sha256(repr(target).encode()).hexdigest()[:8]
+    ops = [
+        CustomOp(
+            callbacks=Callbacks(**_CALLBACKS, GetMayInplace=_offer(lower(body))),  # type: ignore[arg-type]
+            name=name.encode(),
+            withdrawn_name=f"{name}.{suffix}".encode(),
+            provider=provider.encode(),
+            on_cuda=on_cuda,
+            program=program,
+            shared=shared,
+        )
+        for (name, body), program in zip(bodies.items(), programs, strict=True)
+        for provider, on_cuda in providers.items()
+    ]
+    return pack(
+        Library(shared=shared, domain_name=domain.encode(), ops=ops, op_count=len(ops))
+    ), objects
+
+
+def _offer(lowered: Lowered) -> object:
+    number = reusable_input(lowered)
+    return None if number is None else _OFFERS.get(number)

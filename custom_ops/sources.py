@@ -1,0 +1,19 @@
+"""A region's generated code, for people to read."""
+
+from __future__ import annotations
+
+from onnxfuse.custom_ops.body import Body
+from onnxfuse.custom_ops.cpu.source import cpu_source
+from onnxfuse.custom_ops.cuda.source import kernel_source
+from onnxfuse.custom_ops.lowering import lower
+from onnxfuse.custom_ops.native.machine import this_processor
+
+
+def cuda_source(body: Body) -> str:
+    """The CUDA kernels, without the helpers that all regions share."""
+    return kernel_source(lower(body).kernel)
+
+
+def llvm_source(body: Body) -> str:
+    """The CPU kernel, for this machine."""
+    return cpu_source(lower(body).kernel, this_processor()).text

@@ -1,0 +1,108 @@
+"""Registers a fused model's kernels on ONNX Runtime's options."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import onnxruntime as ort
+
+from onnxfuse import providers as choice
+from onnxfuse import wire
+from onnxfuse.custom_ops import bridge
+from onnxfuse.custom_ops.build import build
+from onnxfuse.custom_ops.cuda.gpus import CudaError
+from onnxfuse.errors import ProviderError
+from onnxfuse.providers import Providers
+
+if TYPE_CHECKING:
+    from onnxfuse.loading import Source
+
+_MARK = b"ai.onnxfuse."
+
+
+def register(
+    sess_options: ort.SessionOptions, model: Source, providers: Providers | None = None
+) -> tuple[str, ...]:
+    """Makes a model that is loaded with `sess_options` run its regions on onnxfuse's kernels.
+
+    `providers` are those that the model will be loaded with; without any, CUDA where it works,
+    else the CPU. One options object may serve several models. Returns the regions registered.
+    """
+    return register_functions(sess_options, functions_of(model), providers or choice.resolve(None))
+
+
+def register_functions(
+    options: ort.SessionOptions, functions: bytes, providers: Providers
+) -> tuple[str, ...]:
+    """`register`, for what `functions_of` returned."""
+    if _MARK not in functions:
+        return ()
+    target = choice.target_for(providers)
+    if target is None:
+        for domain in bridge.installed(options):
+            if domain.encode() in functions:
+                bridge.withdraw(options, domain)
+        first = choice.names_of(providers)[0]
+        choice.warn_unfused(f"{first} comes first, and should see the whole graph")
+        return ()
+    try:
+        builds = build(functions, target)
+    except CudaError as error:
+        problem = choice.cuda_problem() or f"{error}; {choice.install_hint()}"
+        raise ProviderError(f"cannot compile CUDA kernels: {problem}") from error
+    for domain_build in builds:
+        for problem in domain_build.problems:
+            choice.warn_unfused(problem)
+        bridge.install(options, domain_build)
+    return tuple(name for domain_build in builds for name in domain_build.regions)
+
+
+@contextlib.contextmanager
+def contents_of(model: str | os.PathLike[str] | bytes) -> Iterator[wire.Buffer]:
+    """A serialized model, mapped instead of read if it is a file."""
+    if isinstance(model, bytes):
+        yield model
+        return
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
+
+
+def functions_of(model: Source) -> bytes:
+    """A model's functions and operator set imports, as a serialized `ModelProto`."""
+    if isinstance(model, str | os.PathLike | bytes):
+        with contextlib.suppress(OSError, ValueError), contents_of(model) as data:
+            if wire.is_model(data):
+                return wire.functions_only(data)
+            if data[4:8] == b"ORTM":  # ONNX Runtime's own format, which has no functions
+                return b""
+    import onnx
+    import onnx_ir as ir
+
+    from onnxfuse import loading
+
+    loaded = loading.load(model)
+    functions = [ir.serde.serialize_function(function) for function in loaded.functions.values()]
+    imports = [onnx.helper.make_opsetid(*entry) for entry in loaded.opset_imports.items()]
+    return onnx.ModelProto(functions=functions, opset_import=imports).SerializeToString()
+
+
+def running_regions(session: ort.InferenceSession) -> tuple[str, ...]:
+    """The regions of a loaded model that run on onnxfuse's kernels, whoever loaded it.
+
+    Any others run as their original ops.
+    """
+    if hasattr(session, "regions"):
+        return tuple(session.regions)
+    options, model = session._sess_options_initial, session._model_path or session._model_bytes
+    functions = functions_of(model) if options else b""
+    installed = bridge.installed(options) if options else {}
+    return tuple(
+        name
+        for domain, names in installed.items()
+        if domain.encode() in functions
+        for name in names
+    )

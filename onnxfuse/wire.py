@@ -1,0 +1,53 @@
+"""Reads a few fields of a serialized model without parsing its weights, or importing onnx."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from typing import TypeAlias
+
+Buffer: TypeAlias = bytes | mmap.mmap
+GRAPH, OPSET_IMPORT, FUNCTIONS = 7, 8, 25
+_VARINT, _LENGTH = 0, 2
+
+
+def _varint(data: Buffer, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value, at
+
+
+def top_fields(data: Buffer) -> Iterator[tuple[int, int, int]]:
+    """The number, start and end of each field. It stops early in anything that is not a model."""
+    start = 0
+    while start + 1 < len(data):
+        try:
+            key, end = _varint(data, start)
+            value, end = _varint(data, end)
+        except IndexError:
+            return
+        if key & 7 not in (_VARINT, _LENGTH) or key < 8:
+            return
+        end += value if key & 7 == _LENGTH else 0
+        if end > len(data):
+            return
+        yield key >> 3, start, end
+        start = end
+
+
+def functions_only(data: Buffer) -> bytes:
+    """A `ModelProto` with only the functions and operator set imports of another."""
+    fields = top_fields(data)
+    return b"".join(
+        data[start:end] for number, start, end in fields if number in (OPSET_IMPORT, FUNCTIONS)
+    )
+
+
+def is_model(data: Buffer) -> bool:
+    """Whether `data` is whole fields to its end, with a graph among them."""
+    fields = list(top_fields(data))
+    return any(number == GRAPH for number, _, _ in fields) and fields[-1][2] == len(data)

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from emulation import emulated_gpus
+from support import Runner
+
+from onnxfuse import providers
+from onnxfuse.custom_ops.cuda.gpus import these_gpus
+from onnxfuse.custom_ops.target import Target
+
+
+def pytest_configure(config):
+    # Kernels are kept between test runs, but not among the user's own.
+    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("kernels"))
+
+
+@pytest.fixture
+def cpu():
+    return Runner("cpu", Target(), [providers.CPU])
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """The CUDA regions, source and host function, run on the CPU provider's memory."""
+    target = Target(emulated_gpus())
+    monkeypatch.setattr(providers, "target_for", lambda _: target)
+    return Runner("emulated", target, [providers.CPU])
+
+
+@pytest.fixture
+def gpu():
+    if problem := providers.cuda_problem():
+        pytest.skip(problem)
+    return Runner("gpu", Target(these_gpus()), [providers.CUDA, providers.CPU])
+
+
+@pytest.fixture(params=["cpu", "emulated", "gpu"])
+def runner(request):
+    """Runs a test on each of the three targets."""
+    return request.getfixturevalue(request.param)

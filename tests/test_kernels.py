@@ -1,0 +1,290 @@
+"""Kernels and the host function, on graphs that are made one region without asking the planner."""
+
+import numpy as np
+import pytest
+from support import as_one_region, normal, parse, truth
+
+
+def ints(*items):
+    return np.array(items, np.int64)
+
+
+def region(body, inputs, outputs="y", dtype="float", opset=18, **constants):
+    """A graph whose shapes are all left open."""
+
+    def declare(names):
+        return ", ".join(name if " " in name else f"{dtype}[] {name}" for name in names.split(", "))
+
+    return parse(f"g ({declare(inputs)}) => ({declare(outputs)}) {{ {body} }}", opset, **constants)
+
+
+def check(runner, model, *cases, dtype=np.float32):
+    """Runs one loaded model on each case: a shape or an array for each input."""
+    names = [value.name for value in model.graph.input]
+    feeds = [
+        {
+            name: normal(*given, dtype=dtype, seed=seed) if isinstance(given, tuple) else given
+            for seed, (name, given) in enumerate(zip(names, case, strict=True))
+        }
+        for case in cases
+    ]
+    runner.check(model, as_one_region(model), *feeds)
+
+
+CHAIN = "t = Add(x, b) \n a = Tanh(t) \n y = Add(a, r)"
+BROADCASTS = [
+    ((2, 8, 12, 12), (8, 1, 1), (2, 8, 12, 12)),
+    ((2, 8, 7, 7), (8, 1, 1), (2, 8, 7, 7)),
+    ((3, 257), (257,), (3, 257)),
+    ((700, 3), (3,), (700, 1)),
+    ((40, 9, 2), (9, 1), (2,)),
+    ((96, 1), (3, 1, 64), (96, 1)),
+    ((70001,), (), (70001,)),
+    ((), (), ()),
+    ((0, 5), (5,), (1, 1, 1)),
+    ((2, 3, 4, 5, 6, 7, 5), (2, 1, 4, 1, 6, 1, 5), (3, 1, 5, 1, 7, 1)),
+    ((2,) * 12, (2, 1) * 6, (1, 2) * 6),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2"), ("double", "f8")])
+def test_one_kernel_serves_every_broadcast(runner, name, dtype):
+    check(runner, region(CHAIN, "x, b, r", dtype=name), *BROADCASTS, dtype=dtype)
+
+
+def test_outputs_may_differ_in_shape(runner):
+    model = region("t = Neg(x) \n y = Add(t, a) \n z = Mul(t, b)", "x, a, b", "y, t, z")
+
+    check(runner, model, [(5, 4)] * 3, [(5, 1), (3,), (4,)], [(5, 1), (0,), (2, 1, 1)])
+
+
+def test_types_of_every_width_share_a_kernel(runner):
+    body = """
+        wide = Cast<to=11>(x)
+        more = Greater(wide, limit)
+        y = Where(more, small, other)
+        z = And(more, mask)
+    """
+    inputs = "x, double[] limit, uint8[] small, uint8[] other, bool[] mask"
+    model = region(body, inputs, "uint8[] y, bool[] z")
+    cases = [
+        [
+            (5, n),
+            normal(n, dtype="f8"),
+            np.arange(n, dtype="u1"),
+            np.full((5, 1), 200, "u1"),
+            normal(5, n) > 0,
+        ]
+        for n in (64, 37, 2)
+    ]
+
+    check(runner, model, *cases)
+
+
+def test_operands_that_do_not_broadcast_name_the_node_and_shapes(runner):
+    session = runner.session(as_one_region(region(CHAIN, "x, b, r")))
+
+    with pytest.raises(Exception, match=r"'region': .* not broadcast; .* \[2,3\], \[4\], \[\]"):
+        session.run(None, {"x": normal(2, 3), "b": normal(4), "r": normal()})
+    assert session.run(None, {"x": normal(2, 3), "b": normal(3), "r": normal()})[0].shape == (2, 3)
+
+
+def test_a_scalar_of_another_size_fails_the_run(runner):
+    session = runner.session(as_one_region(region(CHAIN, "x, b, r"), scalars=["b"]))
+
+    with pytest.raises(Exception, match="fused as a scalar"):
+        session.run(None, {"x": normal(0), "b": normal(0), "r": normal()})
+
+
+def test_rotary_embedding(runner):
+    body = """
+        heads = Reshape(x, split)
+        q = Transpose<perm=[0,2,1,3]>(heads)
+        low = Slice(q, zero, half, last)
+        high = Slice(q, half, end, last)
+        minus = Neg(high)
+        turned = Concat<axis=-1>(minus, low)
+        a = Mul(q, cos)
+        b = Mul(turned, sin)
+        y = Add(a, b)
+    """
+    bounds = {"zero": ints(0), "end": ints(2**63 - 1), "last": ints(-1)}
+    model = region(body, "x, cos, sin, int64[] split, int64[] half", **bounds)
+
+    check(
+        runner,
+        model,
+        [(2, 9, 192), (9, 64), (9, 64), ints(0, 0, -1, 64), ints(32)],
+        [(1, 5, 18), (5, 6), (1, 1, 5, 6), ints(1, 5, 3, 6), ints(3)],
+        [(1, 5, 18), (5, 6), (6,), ints(1, 5, 3, 6), ints(0)],
+    )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2")])
+def test_transposes_on_either_side(runner, name, dtype):
+    body = "t = Transpose<perm=[0,2,1]>(x) \n s = Add(t, r) \n y = Transpose<perm=[2,1,0]>(s)"
+    model = region(body, "x, r", "y, s", name)
+    shapes = [(2, 64, 96), (3, 37, 40), (2, 40, 37), (1, 70, 33), (4, 3, 5)]
+
+    check(runner, model, *[[(a, b, c), (a, c, b)] for a, b, c in shapes], dtype=dtype)
+
+
+def test_reshapes_that_do_not_factor(runner):
+    body = "t = Transpose(x) \n u = Reshape(t, shape) \n v = Add(u, b) \n w = Transpose(v) \n y = Neg(w)"
+    model = region(body, "x, int64[] shape, b")
+
+    check(
+        runner,
+        model,
+        [(4, 6), ints(4, 6), (6,)],
+        [(5, 7, 3), ints(7, -1), (7, 1)],
+        [(0, 6), ints(-1, 3), (3,)],
+    )
+
+
+def test_slices_keep_their_meaning(runner):
+    body = "t = Neg(x) \n s = Slice(t, starts, ends, axes, steps) \n y = Add(s, b)"
+    model = region(body, "x, int64[] starts, int64[] ends, int64[] axes, int64[] steps, b")
+    bounds = [
+        ([1], [7], [0], [2]),
+        ([-1, 100], [-(2**63), 2], [1, 0], [-1, -3]),
+        ([5], [2], [-1], [1]),
+        ([-100, 3], [100, -1], [0, 1], [5, 3]),
+        ([4], [2**63 - 1], [1], [-1]),
+    ]
+
+    check(runner, model, *[[(9, 20), *(ints(*items) for items in given), ()] for given in bounds])
+
+
+def test_split_gate_and_concat(runner):
+    body = """
+        t = Add(x, b)
+        value, gate = Split<axis=-1, num_outputs=2>(t)
+        open = Sigmoid(gate)
+        gated = Mul(value, open)
+        y = Concat<axis=0>(past, gated)
+    """
+    model = region(body, "x, b, past")
+
+    check(runner, model, [(6, 64), (64,), (6, 32)], [(3, 10), (10,), (7, 5)], [(3, 10), (), (0, 5)])
+
+
+def test_pad_crops_and_fills(runner):
+    model = region(
+        "t = Exp(x) \n p = Pad(t, pads, fill) \n y = Add(p, b)",
+        "x, int64[] pads, b",
+        fill=np.float32(7),
+    )
+    amounts = [(0, 1, 1, 0, 1, 1), (1, 0, -2, 0, 3, 4), (0,) * 6, (0, -1, 8, 2, -1, 8)]
+
+    check(runner, model, *[[(2, 5, 16), ints(*pads), ()] for pads in amounts])
+
+
+def test_gather_expand_and_squeezes(runner):
+    body = """
+        picked = Gather<axis=1>(x, indices)
+        flat = Flatten<axis=1>(picked)
+        tall = Unsqueeze(flat, one)
+        wide = Expand(tall, shape)
+        first = Gather<axis=1>(wide, zero)
+        y = Mul(wide, wide)
+        z = Neg(first)
+    """
+    constants = {
+        "indices": ints(0, 2, 4, -1, -2, 0).reshape(2, 3),
+        "one": ints(1),
+        "zero": np.int64(0),
+    }
+    model = region(body, "x, int64[] shape", "y, z", **constants)
+
+    check(runner, model, [(3, 5, 4), ints(1, 3, 1)], [(1, 9), ints(2, 1, 6)])
+    with pytest.raises(Exception, match="do not fit"):
+        runner.session(as_one_region(model)).run(None, {"x": normal(3, 4), "shape": ints(1)})
+
+
+ROWS = [(5, 384), (3, 2, 197), (70, 3), (2, 1), (2, 9000), (1, 70001), (0, 8)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2")])
+def test_bias_residual_and_layer_norm(runner, name, dtype):
+    body = "t = Add(x, b) \n s = Add(t, r) \n y = LayerNormalization(s, g, h)"
+    model = region(body, "x, b, r, g, h", "y, s", name)
+    cases = [[shape, shape[-1:], shape, shape[-1:], shape[-1:]] for shape in ROWS]
+    if dtype == "f2":  # ONNX Runtime rounds the sum before it normalises, so keep that exact
+        cases = [
+            [np.round(normal(*s, seed=n) * 8).astype(dtype) for n, s in enumerate(c[:3])] + c[3:]
+            for c in cases
+        ]
+
+    check(runner, model, *cases, dtype=dtype)
+
+
+def test_scale_mask_and_softmax(runner):
+    model = region(
+        "t = Mul(x, scale) \n m = Add(t, mask) \n y = Softmax(m)", "x, mask", scale=np.float32(0.3)
+    )
+    masked = np.where(normal(2, 1, 1, 19) > 0, -np.inf, 0).astype("f4")
+
+    check(
+        runner,
+        model,
+        *[[shape, shape[-1:]] for shape in ROWS],
+        [(2, 3, 4, 19), masked],
+        [(4, 1), (4, 8)],
+    )
+
+
+@pytest.mark.parametrize("op", ["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare"])
+def test_reductions(runner, op):
+    body = f"t = Mul(x, w) \n r = Reduce{op}<keepdims=0>(t, axes) \n y = Identity(t)"
+    model = region(body, "x, w", "r, y", axes=ints(-2, -1))
+    shapes = [((4, 5, 6), (5, 1)), ((3, 2, 64), (3, 1, 64)), ((2, 1, 1), (7, 9)), ((2, 0, 3), ())]
+
+    check(runner, model, *shapes)
+
+
+def test_a_sum_counts_a_broadcast_element_once(runner):
+    model = region(
+        "t = Add(x, w) \n r = ReduceSum(x, axes) \n y = Mul(t, r)", "x, w", axes=ints(-1)
+    )
+
+    check(runner, model, [(5, 1), (8,)], [(5, 8), (2, 1, 1)])
+
+
+@pytest.mark.parametrize("norm", ["InstanceNormalization", "GroupNormalization<num_groups=2>"])
+def test_channel_norms_with_an_activation(runner, norm):
+    model = region(f"n = {norm}(x, g, h) \n y = Relu(n)", "x, g, h", opset=21)
+
+    check(runner, model, [(2, 6, 8, 8), (6,), (6,)], [(1, 4, 37), (4,), (4,)])
+
+
+def test_a_reduction_between_transposes(runner):
+    model = region("t = Transpose(x) \n s = LogSoftmax(t) \n y = Transpose(s)", "x")
+
+    check(runner, model, [(40, 6)], [(5, 3, 2)])
+
+
+@pytest.mark.parametrize("length", [768, 300000])
+def test_norms_stay_accurate_when_the_mean_dwarfs_the_spread(runner, length):
+    model = region("y = LayerNormalization(x, g)", "x, g")
+    x = normal(2, length) + 1000
+    exact = (x - x.mean(-1, np.float64, keepdims=True)) / np.sqrt(
+        x.var(-1, np.float64, keepdims=True) + 1e-5
+    )
+    feeds = {"x": x, "g": np.ones(length, "f4")}
+
+    (first,), (second,) = runner.profile(as_one_region(model), feeds, feeds)[0]
+
+    np.testing.assert_allclose(first, exact, atol=3e-4)
+    np.testing.assert_array_equal(first, second)
+
+
+def test_a_reduction_over_leading_axes_fails_instead_of_answering_wrongly(runner):
+    model = region("y = ReduceSum(x, axes)", "x", axes=ints(1))
+    session = runner.session(as_one_region(model))
+
+    np.testing.assert_allclose(
+        session.run(None, {"x": normal(2, 3)}), truth(model, {"x": normal(2, 3)}), 1e-5
+    )
+    with pytest.raises(Exception, match="fused for other axes"):
+        session.run(None, {"x": normal(2, 3, 4)})
