@@ -89,10 +89,11 @@ _ASIN = (0.16666752, 0.074953094, 0.04546915, 0.024184778, 0.042158306)  # 0.5: 
 _ATAN = (-0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652,
          0.0029203598)  # 1: 2e-8
 _SINH = (0.16666716, 0.008330273, 0.00020372945)  # 1: 2e-8
+# Parts whose sum is pi. The first two are short, so that even a processor without fused
+# multiply-add subtracts up to 4096 half turns exactly.
+_PI = (3.1416015625, -8.821487426757812e-06, -8.742277657347586e-08, -3.4302490200117637e-15)
 # fmt: on
 
-_PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
-"""Three float32 numbers whose sum is pi."""
 _LARGEST_ANGLE = 2.0**20
 """Beyond this, float32 cannot tell which multiple of pi is near, and the C library takes over."""
 
@@ -296,7 +297,7 @@ def _folded_asin(x: Expr) -> tuple[Expr, Expr]:
 
 def _asin(x: Expr) -> Expr:
     outer, angle = _folded_asin(x)
-    return _with_sign_of(x, where(outer, fma(angle, -2, _PI[0] / 2) + _PI[1] / 2, angle))
+    return _with_sign_of(x, where(outer, fma(angle, -2, math.pi / 2), angle))
 
 
 def _acos(x: Expr) -> Expr:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.dtypes import FLOATS, NUMBERS, SIGNED, DType
 from onnxfuse.custom_ops.expr import Expr, Number, cast, fma, function, maximum, where
-from onnxfuse.custom_ops.table.conversion import convert
 from onnxfuse.custom_ops.table.definition import MICROSOFT, op
 
 _LARGEST = {
@@ -72,7 +71,7 @@ def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
 def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
     real = x if x.dtype in FLOATS else cast(x, DType.float32)
     shrunk = where(real < -lambd, real + bias, where(real > lambd, real - bias, 0))
-    return convert(shrunk, x.dtype)
+    return cast(shrunk, x.dtype)
 
 
 @op("Elu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from onnxfuse.custom_ops.body import UnsupportedError
-from onnxfuse.custom_ops.dtypes import ALL, FLOATS, HALVES, INTEGERS, NUMBERS, SIGNED, DType
+from onnxfuse.custom_ops.dtypes import ALL, FLOATS, HALVES, NUMBERS, SIGNED, DType
 from onnxfuse.custom_ops.expr import Expr, bitcast, cast, constant, rint, where
 from onnxfuse.custom_ops.table.definition import op
 
@@ -18,13 +18,10 @@ def _dtype(number: int, among: Collection[DType] = ALL) -> DType:
     return DType(number)
 
 
-def convert(x: Expr, dtype: DType) -> Expr:
-    """`cast`, except that a float wraps into a narrow or unsigned type, as in ONNX Runtime."""
-    if x.dtype not in FLOATS or dtype not in INTEGERS:
-        return cast(x, dtype)
-    fits_int32 = dtype.bits < 32 or dtype is DType.int32
-    wrapped = cast(cast(x, DType.int32 if fits_int32 else DType.int64), dtype)
-    return where(x < 0, wrapped, cast(x, dtype)) if dtype is DType.uint64 else wrapped
+def _convert(x: Expr, dtype: DType) -> Expr:
+    if x.dtype in FLOATS and dtype is DType.uint64:  # so that negative numbers wrap here too
+        return where(x < 0, cast(cast(x, DType.int64), dtype), cast(x, dtype))
+    return cast(x, dtype)
 
 
 op("Identity", dtypes=ALL)(lambda x: x)
@@ -36,14 +33,14 @@ def cast_to(
     x: Expr, *, to: int, saturate: int = 1, round_mode: str = "up", types: Sequence[DType]
 ) -> Expr:
     """NaN, or a float beyond the signed 32- or 64-bit range, gives an unspecified integer."""
-    return convert(x, _dtype(to))
+    return _convert(x, _dtype(to))
 
 
 @op("CastLike", dtypes=ALL, type_only=(1,))
 def cast_like(
     x: Expr, like: object, *, saturate: int = 1, round_mode: str = "up", types: Sequence[DType]
 ) -> Expr:
-    return convert(x, types[1])
+    return _convert(x, types[1])
 
 
 @op("BitCast", dtypes=NUMBERS - HALVES)
@@ -80,7 +77,7 @@ def quantize_linear(
     highest = lowest + (1 << dtype.bits) - 1
     steps = rint(x / scale) + cast(zero_point, x.dtype)
     steps = where(steps > lowest, steps, lowest)  # NaN goes to the lowest value, as in ORT
-    return convert(where(steps < highest, steps, highest), dtype)
+    return cast(where(steps < highest, steps, highest), dtype)
 
 
 @op("DequantizeLinear", dtypes=QUANTIZED | {DType.int32}, per_axis=(1, 2))
