@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfuse.patterns.cleanup.editor import Editor, attribute
+from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_quantized
 from onnxfuse.patterns.facts.dims import Dim, Shape, low, product
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -123,11 +123,13 @@ def merge_transposes(editor: Editor, node: ir.Node) -> str | None:
     return "views merged"
 
 
-def transpose_in_place(editor: Editor, node: ir.Node) -> str | None:
+def transpose_in_place(editor: Editor, join: ir.Node) -> str | None:
     """Joining axes, transposing and parting the same axes again is one Transpose."""
-    transpose = editor.producer(node.inputs[0], "Transpose")
-    join = editor.producer(transpose.inputs[0], *RESHAPES) if transpose else None
-    if transpose is None or join is None:
+    transpose = editor.only_user(join.outputs[0])
+    if transpose is None or transpose.op_type != "Transpose" or is_quantized(join):
+        return None
+    node = editor.only_user(transpose.outputs[0])
+    if node is None or node.op_type not in RESHAPES or node.inputs[0] is not transpose.outputs[0]:
         return None
     facts, perm = editor.facts, _permutation(editor, transpose)
     before, joined = facts.shape(join.inputs[0]), facts.shape(join.outputs[0])

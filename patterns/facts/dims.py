@@ -180,7 +180,7 @@ def _factors(dim: Dim) -> set[Dim]:
         parts: set[Dim] = set()
         for atom in dim.atoms:
             parts.update(atom.arguments if atom.kind == "broadcast" else [Polynomial({(atom,): 1})])
-        return parts
+        return {part for part in map(resolve, parts) if low(part) <= 0}
     return set() if low(dim) > 0 else {dim}
 
 
