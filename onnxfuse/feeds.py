@@ -291,5 +291,5 @@ def _values(
     if _named(value, "type|segment|speaker|sid"):
         return 0
     if value.dtype.bitwidth == 8:
-        return random.integers(value.dtype.min, value.dtype.max, shape, endpoint=True)
+        return random.integers(256, size=shape) + int(value.dtype.min)
     return 1 if few else random.integers(1, 10, shape)

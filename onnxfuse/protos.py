@@ -153,7 +153,7 @@ def _declarations(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 def _holds_map(type_: onnx.TypeProto) -> bool:
     while (kind := type_.WhichOneof("value")) in ("sequence_type", "optional_type"):
         type_ = getattr(type_, kind).elem_type
-    return type_.HasField("map_type")
+    return bool(kind == "map_type")
 
 
 def _set_aside(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.GraphProto]:

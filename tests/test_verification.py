@@ -1,0 +1,241 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import typer
+from support import normal, parse
+from typer.testing import CliRunner
+
+import onnxfuse
+from onnxfuse import running
+from onnxfuse.commands.verify import verify as verify_command
+from onnxfuse.errors import InputError, ModelError
+from onnxfuse.verification import verify
+
+SHAPE = "float[N,16,32,32]"
+
+
+def blocks(tail="y = Identity(second)", output=SHAPE, **initializers):
+    """Two regions with a MatMul between them."""
+    return parse(
+        f"""g ({SHAPE} x) => ({output} y) {{
+            [add1] a = Add(x, bias1)
+            [act1] b = Tanh(a)
+            [skip1] first = Add(b, x)
+            [mix] mixed = MatMul(first, w)
+            [add2] c = Mul(mixed, bias2)
+            [act2] d = Sigmoid(c)
+            [skip2] second = Add(d, x)
+            {tail}
+        }}""",
+        **{"bias1": normal(16, 1, 1), "bias2": normal(16, 1, 1, seed=1), "w": normal(32, 32) / 6}
+        | initializers,
+    )
+
+
+def fuse(model):
+    fused = onnxfuse.optimize(model).model_proto
+    assert fused.functions
+    return fused
+
+
+def scaled(model, name, factor):
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+    array = onnx.numpy_helper.to_array(tensor) * np.float32(factor)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def chaotic():
+    """One rounding in `second` moves the sine's argument by many periods."""
+    return blocks(
+        "m = MatMul(second, huge) y = Sin(m)", huge=normal(32, 32, seed=3) * np.float32(1e8)
+    )
+
+
+def test_a_fused_model_agrees():
+    result = verify(blocks(), fuse(blocks()), shapes={"N": [2]})
+
+    assert result
+    assert result.regions == 2
+    assert result.inputs == {"x": (2, 16, 32, 32)}
+    assert not result.notes
+
+
+def test_the_first_wrong_region_is_named():
+    result = verify(blocks(), scaled(fuse(blocks()), "bias2", 1.01))
+
+    assert not result
+    assert result.outputs[0].problem
+    assert result.divergence.region
+    assert result.divergence.value in ("second", "y")
+    assert "First to diverge" in str(result)
+
+
+def test_a_wrong_node_outside_the_regions_is_named():
+    result = verify(blocks(), scaled(fuse(blocks()), "w", 1.01))
+
+    assert (result.divergence.node, result.divergence.region) == ("mix", False)
+
+
+def test_amplified_rounding_is_not_a_failure():
+    result = verify(chaotic(), fuse(chaotic()))
+
+    assert result
+    assert result.outputs[0].error > 1
+    assert "Rounding alone" in result.notes[0]
+
+
+@pytest.mark.parametrize("prepare", [fuse, lambda model: model])
+def test_a_small_fault_is_caught_under_amplified_rounding(prepare):
+    result = verify(chaotic(), scaled(prepare(chaotic()), "bias1", 1.001))
+
+    assert not result
+    assert not result.outputs[0].problem
+    assert result.divergence.value in ("a", "first")
+
+
+def test_steps_after_a_rounded_value_are_not_a_failure():
+    model = blocks("big = Mul(second, k) y = Floor(big)", k=np.float32(1e5))
+
+    result = verify(model, fuse(model))
+
+    assert result
+    assert result.outputs[0].error == 1
+
+
+def test_dynamic_quantisation_is_not_a_failure():
+    model = blocks(
+        """q, scale, zero = DynamicQuantizeLinear(second)
+        product = MatMulInteger(q, qw, zero)
+        wide = Cast<to = 1>(product)
+        y = Mul(wide, scale)""",
+        qw=(normal(32, 32) * 30).astype(np.int8),
+    )
+
+    result = verify(model, fuse(model), shapes={"N": [64]})
+
+    assert result
+    assert result.outputs[0].noise > 0
+
+
+def test_a_kernel_is_checked_against_its_body_when_no_names_are_shared(monkeypatch):
+    fused = fuse(blocks("y = ArgMax<axis = 1>(second)", "int64[N,1,32,32]"))
+    renamed = onnx.compose.add_prefix_graph(
+        fused.graph, "other/", rename_inputs=False, rename_outputs=False
+    )
+    fused.graph.CopyFrom(renamed)
+    original = blocks("y = ArgMax<axis = 1>(second)", "int64[N,1,32,32]")
+    assert verify(original, fused).regions == 2
+    without_kernels = running.Subject.without_kernels
+
+    def with_another_body(subject):
+        plain = without_kernels(subject)
+        for node in (node for function in plain.model.functions.values() for node in function):
+            node.op_type = node.op_type.replace("Tanh", "Erf")
+        return plain
+
+    monkeypatch.setattr(running.Subject, "without_kernels", with_another_body)
+
+    assert verify(original, fused).divergence.value == "other/first"
+
+
+def test_a_region_in_a_subgraph_is_checked_with_its_node():
+    def model():
+        return parse(
+            f"""g ({SHAPE} x, bool c) => ({SHAPE} y) {{
+                y = If(c) <
+                    then_branch = t () => ({SHAPE} p) {{ a = Add(x, b) r = Tanh(a) p = Add(r, x) }},
+                    else_branch = e () => ({SHAPE} q) {{ q = Neg(x) }}>
+            }}""",
+            b=normal(16, 1, 1),
+        )
+
+    assert verify(model(), fuse(model()))
+    assert verify(model(), scaled(fuse(model()), "b", 2)).divergence.op_type == "If"
+
+
+def test_random_ops_draw_alike_but_not_from_each_other():
+    def model(second):
+        return parse(
+            f"""g (float[64] x) => (float[64] y) {{
+                p = RandomNormalLike(x) q = {second} y = Sub(p, q)
+            }}"""
+        )
+
+    drawn_twice = model("RandomNormalLike(x)")
+
+    assert verify(drawn_twice, drawn_twice).outputs[0].error == 0
+    assert not verify(drawn_twice, model("Identity(p)"))
+
+
+def unary(body, output="float[8] y"):
+    return parse(f"g (float[8] x) => ({output}) {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        (unary("y = Sqrt(x)"), "nan"),
+        (unary("z = Abs(x)", "float[8] z"), "outputs are ['y']"),
+        (unary("y = Concat<axis = 0>(x, x)", "float[16] y"), "shape [16]"),
+        (unary("y = Cast<to = 11>(x)", "double[8] y"), "type float64"),
+        (unary("s = Cast<to = 7>(x) y = Reshape(x, s)", "y"), "fails on x=8"),
+    ],
+)
+def test_other_differences_are_explained(other, cause):
+    result = verify(unary("y = Abs(x)"), other)
+
+    assert not result
+    assert cause in str(result)
+
+
+def test_sequence_outputs_are_compared():
+    def model(op):
+        return unary(f"t = {op}(x) y = SequenceConstruct(x, t)", "seq(float[8]) y")
+
+    assert verify(model("Abs"), model("Abs"))
+    assert "'y[1]' differs" in str(verify(model("Abs"), model("Neg")))
+
+
+def test_other_sizes_are_tried_until_the_model_runs():
+    model = parse("g (float[B,T] x) => (float[B,T] y) { y = Add(x, b) }", b=normal(3000))
+
+    assert verify(model, model).inputs == {"x": (1, 3000)}
+    with pytest.raises(InputError, match=r"fails on x=1,5: .*--inputs"):
+        verify(model, model, shapes={"x": [1, 5]})
+
+
+def test_a_model_that_ort_rejects_is_a_model_error():
+    with pytest.raises(ModelError, match="cannot load it"):
+        verify(unary("y = Abs(x)"), unary("y = Unheard(x)"))
+
+
+def test_names_stay_text_in_a_notebook():
+    model = unary("y = Abs(x)")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "<script>\x1b"
+
+    result = verify(model, model)
+
+    assert "&lt;script&gt;" in result._repr_html_()
+    assert "\x1b" not in str(result)
+
+
+def test_the_command_exits_with_one_on_a_difference(tmp_path):
+    app = typer.Typer()
+    app.command()(verify_command)
+    a, b = str(tmp_path / "a.onnx"), str(tmp_path / "b.onnx")
+    onnx.save(blocks(), a)
+    onnx.save(scaled(blocks(), "w", 2), b)
+
+    same = CliRunner().invoke(app, [a, a, "--provider", "cpu"])
+    other = CliRunner().invoke(app, [a, b, "--json", "--shape", "x=2,16,32,32"])
+    malformed = CliRunner().invoke(app, [a, b, "--shape", "x=two"])
+
+    assert (same.exit_code, other.exit_code) == (0, 1)
+    assert same.stdout.startswith("The models agree on cpu.")
+    report = json.loads(other.stdout)
+    assert (report["ok"], report["divergence"]["node"]) == (False, "mix")
+    assert report["inputs"] == {"x": [2, 16, 32, 32]}
+    assert isinstance(malformed.exception, InputError)
