@@ -205,11 +205,8 @@ def _probe(
     for value in outputs:
         value.shape = None
     graph.outputs[:] = outputs
-    # Below IR version 4 every initializer is an input too, and those must stay.
     graph.inputs[:] = [value for value in graph.inputs if value in sources]
-    inputs = {
-        name: array for name, array in feeds.items() if name in {v.name for v in graph.inputs}
-    }
+    inputs = {str(value.name): feeds[value.name] for value in graph.inputs if value.name in feeds}
     for value in sources:
         if value.name in real:
             array = inputs[f"{value.name} (real)"] = real[value.name]

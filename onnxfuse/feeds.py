@@ -94,7 +94,7 @@ def _checked(model: ir.Model, inputs: Inputs) -> Feeds:
         _check_shape(value, array.shape, origin)
         if value.dtype == ir.DataType.STRING and array.dtype.kind in "OSU":
             feeds[name] = array.astype(str).astype(object)
-        elif value.dtype is not None and array.dtype != value.dtype.numpy():
+        elif value.dtype and array.dtype != value.dtype.numpy():
             raise InputError(
                 f"{origin}: {name!r} is {array.dtype}, but the model takes {value.dtype.numpy()}"
             )
@@ -255,7 +255,7 @@ def _generate(shapes: Mapping[ir.Value, list[int]]) -> Feeds:
     length, past = _sequence(shapes)
     feeds = {}
     for seed, (value, shape) in enumerate(shapes.items()):
-        if not isinstance(value.type, ir.TensorType):
+        if not isinstance(value.type, ir.TensorType) or not value.dtype:
             raise InputError(f"input {value.name!r} is not a tensor, so it cannot be generated")
         try:
             data = _values(value, shape, length, past, np.random.default_rng(seed))

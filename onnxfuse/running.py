@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,12 @@ from onnxfuse import feeds, loading, saving, weights
 from onnxfuse.custom_ops.functions import REPLACED_KEY, is_fused_domain
 from onnxfuse.errors import InputError, ModelError, OnnxFuseError
 from onnxfuse.providers import CPU, CUDA
+
+# Status codes, and the file, line and signature of the C++ function that failed.
+_ORT_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned |Status Message: "
+    r"|\S+\.(?:h|cc|cu):\d+ [^()]*\([^()]*\) (?:const )?"
+)
 
 
 @dataclass(frozen=True)
@@ -143,5 +150,5 @@ def _blaming(kind: type[OnnxFuseError], context: str) -> Iterator[None]:
     except OnnxFuseError:
         raise
     except Exception as error:  # ONNX Runtime's exceptions have no common base.
-        cause = str(error).rpartition("Status Message: ")[2].removeprefix("[ONNXRuntimeError] : ")
+        cause = _ORT_NOISE.sub("", str(error))
         raise kind(f"{context}: {cause.strip()[:500]}") from error

@@ -31,6 +31,8 @@ def check(model: onnx.ModelProto) -> bool:
         raise ModelError("is truncated or malformed: it imports no opset")
     if model.training_info:
         raise ModelError("holds training_info, which onnxfuse cannot keep; export it for inference")
+    for owner in (model, *model.functions):
+        _require_text(owner.domain, *(opset.domain for opset in owner.opset_import))
     roots: list[Body] = [model.graph, *model.functions]
     ordered = [_check_names(root, ChainMap(), 0) for root in roots]
     _check_calls(model)
@@ -105,6 +107,7 @@ def _check_names(body: Body, outer: ChainMap[str, bool], depth: int) -> bool:
                 raise ModelError(f"{_describe(node)} has an attribute without a type")
             for subgraph in _subgraphs(node):
                 ordered &= _check_names(subgraph, scope, depth + 1)
+            _require_text(*(attribute.name for attribute in node.attribute))
         _require_text(node.name, node.op_type, node.domain)
         for name in node.output:
             local[name] = True
@@ -158,6 +161,12 @@ def _check_size(tensor: onnx.TensorProto) -> None:
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} has a negative dimension")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        for entry in tensor.external_data:
+            _require_text(entry.value)
+            if entry.key not in ("basepath", "checksum", "length", "location", "offset"):
+                raise ModelError(
+                    f"tensor {tensor.name!r} has the unknown external key {entry.key!r}"
+                )
         return
     dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
     if dtype == ir.DataType.STRING:

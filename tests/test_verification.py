@@ -8,8 +8,9 @@ from support import normal, parse
 from typer.testing import CliRunner
 
 import onnxfuse
-from onnxfuse import running
+from onnxfuse import running, structure
 from onnxfuse.commands.verify import verify as verify_command
+from onnxfuse.custom_ops import functions
 from onnxfuse.errors import InputError, ModelError
 from onnxfuse.verification import verify
 
@@ -35,9 +36,32 @@ def blocks(tail="y = Identity(second)", output=SHAPE, **initializers):
 
 
 def fuse(model):
-    fused = onnxfuse.optimize(model).model_proto
-    assert fused.functions
-    return fused
+    """Each activation with its two neighbours as a region, whatever the planner would choose."""
+    calls = []
+    for graph in structure.bodies(model.graph):
+        for at in reversed([i for i, node in enumerate(graph.node) if node.name.startswith("act")]):
+            nodes = graph.node[at - 1 : at + 2]
+            inputs = list(dict.fromkeys([*nodes[0].input, nodes[2].input[1]]))
+            outputs, name = list(nodes[2].output), f"Block{len(calls)}"
+            function = onnx.helper.make_function(
+                "", name, inputs, outputs, nodes, model.opset_import
+            )
+            operands = " ".join(["float32"] * len(inputs))
+            function.metadata_props.add(key=functions.INPUTS_KEY, value=operands)
+            function.metadata_props.add(key=functions.PROVIDERS_KEY, value="cpu cuda")
+            model.functions.append(function)
+            call = onnx.helper.make_node(name, inputs, outputs, nodes[2].name)
+            replaced = json.dumps([[node.name, list(node.output)] for node in nodes])
+            call.metadata_props.add(key=functions.REPLACED_KEY, value=replaced)
+            graph.node[at - 1].CopyFrom(call)
+            calls.append(graph.node[at - 1])
+            del graph.node[at : at + 2]
+    domain = functions.domain_for(model.functions)
+    for part in (*calls, *model.functions):
+        part.domain = domain
+    model.opset_import.add(domain=domain, version=functions.FORMAT_VERSION)
+    assert len(onnxfuse.InferenceSession(model).regions) == len(calls) > 0
+    return model
 
 
 def scaled(model, name, factor):
@@ -69,7 +93,7 @@ def test_the_first_wrong_region_is_named():
     assert not result
     assert result.outputs[0].problem
     assert result.divergence.region
-    assert result.divergence.value in ("second", "y")
+    assert (result.divergence.node, result.divergence.value) == ("skip2", "second")
     assert "First to diverge" in str(result)
 
 
@@ -146,7 +170,9 @@ def test_a_region_in_a_subgraph_is_checked_with_its_node():
         return parse(
             f"""g ({SHAPE} x, bool c) => ({SHAPE} y) {{
                 y = If(c) <
-                    then_branch = t () => ({SHAPE} p) {{ a = Add(x, b) r = Tanh(a) p = Add(r, x) }},
+                    then_branch = t () => ({SHAPE} p) {{
+                        a = Add(x, b) [act] r = Tanh(a) p = Add(r, x)
+                    }},
                     else_branch = e () => ({SHAPE} q) {{ q = Neg(x) }}>
             }}""",
             b=normal(16, 1, 1),
@@ -205,6 +231,12 @@ def test_other_sizes_are_tried_until_the_model_runs():
     assert verify(model, model).inputs == {"x": (1, 3000)}
     with pytest.raises(InputError, match=r"fails on x=1,5: .*--inputs"):
         verify(model, model, shapes={"x": [1, 5]})
+
+
+def test_nodes_may_share_a_name():
+    model = unary("[same] t = Abs(x) [same] y = Neg(t)")
+
+    assert verify(model, model)
 
 
 def test_a_model_that_ort_rejects_is_a_model_error():
