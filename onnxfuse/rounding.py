@@ -51,6 +51,8 @@ def judge(
 
 def typical(array: NDArray[Any]) -> float:
     """The median size of the nonzero elements. A mean would follow a mask's -3e38."""
+    if array.dtype.kind in "OSU":
+        return 0.0
     sizes = comparing.magnitudes(array)
     return float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
 

@@ -20,6 +20,8 @@ _RANDOM_OPS = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNor
 _RANDOM_OPS |= {"RandomUniform", "RandomUniformLike"}
 # Once the allowance is this much of a typical value, comparing an output says little.
 _UNSTABLE = 0.1
+# Noise larger than a typical value comes in rare peaks, whose height a few runs cannot bound.
+_CHAOS_MARGIN = 25
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,9 @@ def verify(
     times what rounding alone does to `a`: the difference that ONNX Runtime's own optimisations
     make, or moving the inputs and weights by a few roundings.
 
-    That allowance is wide in a model that amplifies rounding. So each fused node, and each other
-    node that differs, is also run by itself on `a`'s intermediate values, which are held in
-    memory. A region inside an If, a Loop or a function is checked with the node that holds it.
+    In a model that amplifies rounding, that says little. So each fused node, and each other node
+    that differs, is also run by itself on `a`'s intermediate values, which are held in memory.
+    A region inside an If, a Loop or a function is checked with the node that holds it.
     Random ops get the same seeds in both models.
 
     Args:
@@ -227,7 +229,9 @@ def _compare(
     def check(name: str, noise: float) -> OutputCheck:
         if name not in actual:
             return OutputCheck(name, 0.0, noise, "is missing")
-        found = rounding.judge(actual[name], truth[name], precision, noise)
+        chaotic = noise and noise > rounding.typical(truth[name])
+        allowed = noise * _CHAOS_MARGIN if chaotic else noise
+        found = rounding.judge(actual[name], truth[name], precision, allowed)
         excused = math.isinf(noise) and actual[name].dtype == truth[name].dtype
         return OutputCheck(name, found.error, noise, None if excused else found.problem)
 
@@ -266,8 +270,7 @@ def _notes(output: OutputCheck, truth: Any) -> Iterator[str]:
     if truth.dtype.kind == "f" and truth.size and np.isnan(truth).all():
         yield f"Output {output.name!r} is all NaN in the first model; try other inputs."
     elif output.noise and not output.problem:
-        scale = 0 if truth.dtype.kind in "OSU" else rounding.typical(truth)
-        if rounding.MARGIN * output.noise > _UNSTABLE * scale:
+        if rounding.MARGIN * output.noise > _UNSTABLE * rounding.typical(truth):
             yield (
                 f"Rounding alone changes {output.name!r} a great deal, "
                 "so the verdict rests on checking each changed node by itself."
