@@ -269,9 +269,12 @@ def _check_nodes(
 def _notes(output: OutputCheck, truth: Any) -> Iterator[str]:
     if truth.dtype.kind == "f" and truth.size and np.isnan(truth).all():
         yield f"Output {output.name!r} is all NaN in the first model; try other inputs."
-    elif output.noise and not output.problem:
-        if rounding.MARGIN * output.noise > _UNSTABLE * rounding.typical(truth):
-            yield (
-                f"Rounding alone changes {output.name!r} a great deal, "
-                "so the verdict rests on checking each changed node by itself."
-            )
+    elif output.noise and not output.problem and _is_unstable(output.noise, truth):
+        yield (
+            f"Rounding alone changes {output.name!r} a great deal, "
+            "so the verdict rests on checking each changed node by itself."
+        )
+
+
+def _is_unstable(noise: float, truth: Any) -> bool:
+    return rounding.MARGIN * noise > _UNSTABLE * rounding.typical(truth)
