@@ -57,6 +57,13 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, external: bool | None
         drafts.commit(moves)
 
 
+def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file of any kind in one step. A process that has the old one open keeps it."""
+    target = _entry(Path(path))
+    with _reporting(path), _Drafts(target.parent) as drafts:
+        drafts.commit([(drafts.write([content]), target)])
+
+
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """`model` with all of its weights in memory."""
     proto, slots = protos.skeleton(model)

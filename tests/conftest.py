@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from emulation import emulated_gpus
@@ -22,6 +23,8 @@ def cpu():
 @pytest.fixture
 def emulated(monkeypatch):
     """The CUDA regions, source and host function, run on the CPU provider's memory."""
+    if not shutil.which("c++"):
+        pytest.skip("emulating CUDA needs a C++ compiler")
     target = Target(emulated_gpus())
     monkeypatch.setattr(providers, "target_for", lambda _: target)
     return Runner("emulated", target, [providers.CPU])

@@ -8,4 +8,6 @@ What differs between regions is data, a `tables.Program`.
     boxes     cuts the work into boxes in which every operand has plain strides
     tiles     runs boxes on the CPU
     launches  runs boxes on a GPU
+    entry     picks what a shared library registers
+    system    loads libraries, on each operating system
 """

@@ -45,6 +45,7 @@ def this_processor() -> Processor:
 def _machine(processor: Processor, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
         processor.name, processor.features, opt=effort, reloc="pic", codemodel="small"
     )
@@ -71,12 +72,13 @@ def assemble(source: str, processor: Processor, *, effort: int = 2) -> bytes:
 
 @functools.cache
 def _linker() -> Any:
-    return _keep_forever(
+    return keep_forever(
         llvm.create_lljit_compiler(_machine(this_processor(), 2), use_jit_link=True)
     )
 
 
-def _keep_forever(resource: Any) -> Any:
+def keep_forever(resource: Any) -> Any:
+    """Keeps an object alive until the process ends."""
     # ONNX Runtime calls into loaded code until its last object dies, even at interpreter exit.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource
@@ -94,7 +96,7 @@ def load_code(objects: Objects) -> None:
             builder.add_object_img(code)
         for name in symbols:
             builder.export_symbol(name)
-        library = _keep_forever(builder.link(_linker(), f"onnxfuse{len(_addresses)}"))
+        library = keep_forever(builder.link(_linker(), f"onnxfuse{len(_addresses)}"))
         _addresses.update((name, library[name]) for name in symbols)
 
 
@@ -105,7 +107,7 @@ def address_of(symbol: str) -> int:
 
 def load_block(block: Block) -> int:
     """Copies a block into memory that is never freed, and returns its address."""
-    memory = _keep_forever(ctypes.create_string_buffer(block.data, len(block.data)))
+    memory = keep_forever(ctypes.create_string_buffer(block.data, len(block.data)))
     start = ctypes.addressof(memory)
     for offset, target in block.pointers.items():
         address = start + target if isinstance(target, int) else address_of(target)

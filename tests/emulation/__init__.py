@@ -42,7 +42,7 @@ class EmulatedGpus(Gpus):
 
     def compile(self, source, capability, *, as_ptx=False):
         entries = "".join(
-            f"ENTRY({name})\n" for name in ("fused", "streamed") if f" {name}(" in source
+            f"ENTRY({name})\n" for name in ("fused", "streamed") if f"{name}(const" in source
         )
         return build(f'#include "cuda.h"\n{source}\n{entries}', *self.flags).encode()
 
