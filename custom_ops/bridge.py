@@ -14,6 +14,7 @@ from typing import Any
 from onnxfuse.custom_ops.build import Build
 from onnxfuse.custom_ops.host.api import Library, Shared
 from onnxfuse.custom_ops.native import machine
+from onnxfuse.custom_ops.native.data import Block
 from onnxfuse.custom_ops.native.language import fields
 
 _REGISTER = "onnxfuse_ort_register"
@@ -58,8 +59,9 @@ _in_use: weakref.WeakKeyDictionary[Any, dict[str, _Domain]] = weakref.WeakKeyDic
 _spare: defaultdict[str, list[_Domain]] = defaultdict(list)
 
 
-def _word(library: int, struct: type, name: str) -> ctypes.c_uint64:
-    return ctypes.c_uint64.from_address(library + fields(struct)[name].offset)
+def word(address: int, struct: type, name: str) -> ctypes.c_uint64:
+    """A field of the struct at `address`."""
+    return ctypes.c_uint64.from_address(address + fields(struct)[name].offset)
 
 
 def withdraw(options: Any, domain: str) -> None:
@@ -68,35 +70,44 @@ def withdraw(options: Any, domain: str) -> None:
         found = _in_use.get(options, {}).get(domain, _Domain())
         found.regions = ()
         for library in found.libraries.values():
-            _word(library, Shared, "is_withdrawn").value = True
+            word(library, Shared, "is_withdrawn").value = True
 
 
 def install(options: Any, build: Build) -> None:
     """Makes `build` what a domain means to models that are loaded with `options` from now on."""
-    if not build.regions:
-        withdraw(options, build.domain)
-        return
-    machine.load_code(build.objects)
+    with _lock:
+        if build.regions:
+            attach(options, build.domain, build.block, build.objects)
+            _in_use[options][build.domain].regions = build.regions
+        else:
+            withdraw(options, build.domain)
+
+
+def attach(options: Any, name: str, block: Block, objects: machine.Objects) -> int:
+    """Makes an `api.Library` the only one of its domain in `options`, and returns its address."""
+    machine.load_code(objects)
     with _lock:
         domains = _in_use.setdefault(options, {})
-        is_new = build.domain not in domains
+        is_new = name not in domains
         if is_new:
-            spare = _spare[build.domain]
-            domains[build.domain] = spare.pop() if spare else _Domain()
-            weakref.finalize(options, spare.append, domains[build.domain])
-        domain = domains[build.domain]
-        if build.block.data not in domain.libraries:
-            domain.libraries[build.block.data] = machine.load_block(build.block)
-        library = domain.libraries[build.block.data]
-        withdraw(options, build.domain)
-        _word(library, Shared, "is_withdrawn").value = False
-        _word(library, Library, "domain").value = domain.handle
-        _word(library, Library, "is_attached").value = not is_new
+            spare = _spare[name]
+            domains[name] = spare.pop() if spare else _Domain()
+            weakref.finalize(options, spare.append, domains[name])
+        domain = domains[name]
+        if block.data not in domain.libraries:
+            domain.libraries[block.data] = machine.load_block(block)
+        library = domain.libraries[block.data]
+        withdraw(options, name)
+        word(library, Shared, "is_withdrawn").value = False
+        word(library, Library, "domain").value = domain.handle
+        word(library, Library, "is_attached").value = not is_new
         call_with_options(options, machine.address_of(_REGISTER), library)
-        domain.handle, domain.regions = _word(library, Library, "domain").value, build.regions
+        domain.handle = word(library, Library, "domain").value
+        return library
 
 
 def installed(options: Any) -> dict[str, tuple[str, ...]]:
     """The regions that `options` has kernels for, by domain."""
     with _lock:
-        return {name: domain.regions for name, domain in _in_use.get(options, {}).items()}
+        domains = _in_use.get(options, {})
+        return {name: domain.regions for name, domain in domains.items() if domain.regions}

@@ -22,7 +22,7 @@ from onnxfuse.custom_ops.program import compile_program, reusable_input
 from onnxfuse.custom_ops.target import Target
 
 CPU_PROVIDER = "CPUExecutionProvider"
-_CALLBACKS: dict[str, Callable[..., object]] = {
+CALLBACKS: dict[str, Callable[..., object]] = {
     "GetName": ort.name,
     "GetExecutionProviderType": ort.provider,
     "GetInputType": ort.input_type,
@@ -48,19 +48,21 @@ _OFFERS = dict(enumerate((ort.offer_first, ort.offer_second, ort.offer_third)))
 _EXPORTS = (
     ort.register,
     arrays.run_on_arrays,
-    *dict.fromkeys(_CALLBACKS.values()),
+    *dict.fromkeys(CALLBACKS.values()),
     *_OFFERS.values(),
 )
 
 
-def host_objects(processor: Processor) -> Objects:
+def host_objects(
+    processor: Processor, exports: Sequence[Callable[..., object]] = _EXPORTS
+) -> Objects:
     """The host function's code."""
 
     def build() -> bytes:
-        return assemble(translate(_EXPORTS), processor, effort=1)
+        return assemble(translate(exports), processor, effort=1)
 
-    code = cache.remember(("host", cache.generator_version(), processor), build)
-    return {tuple(map(symbol_of, _EXPORTS)): code}
+    symbols = tuple(map(symbol_of, exports))
+    return {symbols: cache.remember((symbols, cache.generator_version(), processor), build)}
 
 
 def compile_programs(
@@ -107,7 +109,7 @@ def build_library(domain: str, bodies: Mapping[str, Body], target: Target) -> tu
     suffix = hashlib.sha256(repr(target).encode()).hexdigest()[:8]
     ops = [
         CustomOp(
-            callbacks=Callbacks(**_CALLBACKS, GetMayInplace=_offer(lower(body))),  # type: ignore[arg-type]
+            callbacks=Callbacks(**CALLBACKS, GetMayInplace=_offer(lower(body))),  # type: ignore[arg-type]
             name=name.encode(),
             withdrawn_name=f"{name}.{suffix}".encode(),
             provider=provider.encode(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import onnxruntime as ort
@@ -15,24 +15,56 @@ from onnxfuse import wire
 from onnxfuse.custom_ops import bridge
 from onnxfuse.custom_ops.build import build
 from onnxfuse.custom_ops.cuda.gpus import CudaError
-from onnxfuse.errors import ProviderError
+from onnxfuse.errors import InputError, ProviderError
 from onnxfuse.providers import Providers
 
 if TYPE_CHECKING:
+    from onnxfuse.custom_ops.python_ops import PythonOp
     from onnxfuse.loading import Source
 
 _MARK = b"ai.onnxfuse."
 
 
 def register(
-    sess_options: ort.SessionOptions, model: Source, providers: Providers | None = None
+    sess_options: ort.SessionOptions,
+    model: Source,
+    providers: Providers | None = None,
+    *,
+    custom_ops: Sequence[PythonOp] = (),
 ) -> tuple[str, ...]:
     """Makes a model that is loaded with `sess_options` run its regions on onnxfuse's kernels.
 
     `providers` are those that the model will be loaded with; without any, CUDA where it works,
     else the CPU. One options object may serve several models. Returns the regions registered.
+
+    `custom_ops` are ops made with `onnxfuse.custom_op`. They stay with the options, until another
+    op of the same name replaces one for later models.
     """
+    register_ops(sess_options, checked_ops(custom_ops))
     return register_functions(sess_options, functions_of(model), providers or choice.resolve(None))
+
+
+def checked_ops(given: Sequence[PythonOp]) -> tuple[PythonOp, ...]:
+    """What a user passed as `custom_ops`, each op once."""
+    if not given:
+        return ()
+    from onnxfuse.custom_ops.python_ops import PythonOp
+
+    by_name: dict[tuple[str, str], PythonOp] = {}
+    for op in given if isinstance(given, Iterable) else [given]:
+        if not isinstance(op, PythonOp):
+            raise InputError(f"custom_ops takes ops made with onnxfuse.custom_op, not {op!r}")
+        if by_name.setdefault((op.domain, op.name), op) is not op:
+            raise InputError(f"two different custom ops are named {op.domain}::{op.name}")
+    return tuple(by_name.values())
+
+
+def register_ops(options: ort.SessionOptions, ops: Sequence[PythonOp]) -> None:
+    """Gives users' own ops to the models that are loaded with `options`."""
+    if ops:
+        from onnxfuse.custom_ops import python_library
+
+        python_library.install(options, ops)
 
 
 def register_functions(

@@ -16,6 +16,7 @@ class Api(enum.IntEnum):
     """Positions in `OrtApi`, a table of functions that only ever grows."""
 
     CreateStatus = 0
+    GetErrorMessage = 2
     CreateCustomOpDomain = 26
     CustomOpDomain_Add = 27
     AddCustomOpDomain = 28
@@ -29,12 +30,27 @@ class Api(enum.IntEnum):
     MemoryInfoGetId = 72
     AllocatorFree = 76
     AllocatorGetInfo = 77
+    GetAllocatorWithDefaultOptions = 78
+    KernelInfoGetAttribute_float = 85
+    KernelInfoGetAttribute_int64 = 86
+    KernelInfoGetAttribute_string = 87
+    KernelContext_GetInputCount = 88
+    KernelContext_GetOutputCount = 89
     KernelContext_GetInput = 90
     KernelContext_GetOutput = 91
     ReleaseStatus = 93
+    ReleaseValue = 96
     ReleaseTensorTypeAndShapeInfo = 99
+    GetAvailableProviders = 125
+    ReleaseAvailableProviders = 126
+    AddSessionConfigEntry = 130
     ReleaseAllocator = 132
+    KernelInfoGetAttributeArray_float = 162
+    KernelInfoGetAttributeArray_int64 = 163
     KernelContext_GetGPUComputeStream = 193
+    KernelInfoGetAttribute_tensor = 236
+    HasSessionConfigEntry = 237
+    GetSessionConfigEntry = 238
     KernelInfo_GetNodeName = 244
     ShapeInferContext_GetInputCount = 267
     ShapeInferContext_GetInputTypeShape = 268
@@ -43,6 +59,9 @@ class Api(enum.IntEnum):
     KernelContext_ParallelFor = 274
     KernelContext_GetScratchBuffer = 277
     KernelInfoGetAllocator = 278
+    GetKeyValuePairs = 298
+    ReleaseKeyValuePairs = 300
+    GetSessionOptionsConfigEntries = 379
     GetTensorElementTypeAndShapeDataReference = 414
 
 

@@ -45,8 +45,7 @@ def register(options: Address, api_base: list[Address], library: Library) -> Add
     """`RegisterCustomOps`."""
     api = view(list[Address], call(api_base[0], API_VERSION))
     if not api:
-        first_api = view(list[Address], call(api_base[0], 1))
-        return call(first_api[Api.CreateStatus], FAIL, b"onnxfuse needs ONNX Runtime 1.24 or later")
+        return outdated(api_base)
     library.shared.api, status, domain = api, 0, local(int, 1)
     if not library.domain:
         status = call(api[Api.CreateCustomOpDomain], library.domain_name, domain)
@@ -60,6 +59,12 @@ def register(options: Address, api_base: list[Address], library: Library) -> Add
     if status or library.is_attached:
         return status
     return call(api[Api.AddCustomOpDomain], options, library.domain)
+
+
+def outdated(api_base: list[Address]) -> Address:
+    """The status for an ONNX Runtime that lacks our version of the interface."""
+    first_api = view(list[Address], call(api_base[0], 1))
+    return call(first_api[Api.CreateStatus], FAIL, b"onnxfuse needs ONNX Runtime 1.24 or later")
 
 
 def create_node(op: CustomOp, api: list[Address], info: Address, out: list[Address]) -> Address:
@@ -122,28 +127,28 @@ def compute(node: Node, context: Address) -> Address:
 
 def read_inputs(node: Node, context: Address, run: Run) -> Address:
     """Fills in the run's input tensors."""
-    api, words = node.op.shared.api, local(int, 4)
-    start = view(int, words)
+    api, word = node.op.shared.api, local(int, 1)
     for number in range(run.program.input_count):
-        status = call(api[Api.KernelContext_GetInput], context, number, words)
-        value, tensor = words[0], run.tensors[number]
-        if not status and not value:
+        status = call(api[Api.KernelContext_GetInput], context, number, word)
+        if not status and not word[0]:
             return failure(node, INVALID_ARGUMENT, b"an input is missing", view(list[Tensor], 0))
-        status = status or call(
-            api[Api.GetTensorElementTypeAndShapeDataReference],
-            value,
-            start + 8,
-            start + 16,
-            start + 24,
-        )
-        status = status or call(api[Api.GetTensorMutableData], value, words)
+        status = status or read_tensor(api, word[0], run.tensors[number], word)
         if status:
             return status
-        tensor.data, tensor.rank = words[0], words[3]
-        tensor.dims, tensor.strides = view(list[int], words[2]), view(list[int], 0)
-        if int32(words[1]) != run.program.parameters[number].dtype:
+        if word[0] != run.program.parameters[number].dtype:
             fail(run, b"it was fused for operands of another type")
     return 0
+
+
+def read_tensor(api: list[Address], value: Address, tensor: Tensor, dtype: list[int]) -> Address:
+    """Fills in a tensor, and its type, from an `OrtValue`."""
+    words = local(int, 4)
+    start, describe = view(int, words), api[Api.GetTensorElementTypeAndShapeDataReference]
+    status = call(describe, value, start + 8, start + 16, start + 24)
+    status = status or call(api[Api.GetTensorMutableData], value, words)
+    tensor.data, dtype[0], tensor.rank = words[0], int32(words[1]), words[3]
+    tensor.dims, tensor.strides = view(list[int], words[2]), view(list[int], 0)
+    return status
 
 
 def allocate_outputs(node: Node, context: Address, run: Run) -> Address:

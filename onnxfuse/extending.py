@@ -1,0 +1,37 @@
+"""Users' own ops, formulas and patterns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from onnxfuse.custom_ops.python_ops import PythonOp, Shape
+
+
+def custom_op(
+    domain: str,
+    name: str,
+    *,
+    dtype: DTypeLike | list[DTypeLike] | None = None,
+    shape: Shape | list[Shape] | None = None,
+    providers: Collection[str] = ("cpu", "cuda"),
+) -> Callable[[Callable[..., Any]], PythonOp]:
+    """Makes the decorated function an op, to pass in `custom_ops=[...]`.
+
+    Positional parameters get the node's inputs: read-only NumPy views on the CPU, CuPy views on
+    CUDA, and None for an omitted one. The views last for the call only. Parameters after `*` get
+    the node's attributes. The function returns an array, or a tuple of them, which is copied once.
+
+    Args:
+        domain: The node's domain, such as "com.example".
+        name: The node's op type.
+        dtype: The output's type, or the name of the input whose type it has, or a list of these
+            for several outputs. By default there is one output, of the first input's type.
+        shape: The name of the input whose shape the output has, or a function from the inputs to
+            the shape, or a list of these. A function with a keyword parameter `out` then gets the
+            output, or a tuple of them, to fill in place.
+        providers: Where this function runs. `op.on("cuda")` decorates another for one provider.
+    """
+    return lambda function: PythonOp(function, domain, name, dtype, shape, providers)
