@@ -32,6 +32,11 @@ class Stage:
     recalls: tuple[Expr, ...]
     """What an earlier stage computed and kept."""
 
+    @property
+    def loads(self) -> list[Expr]:
+        """The steps that read memory."""
+        return [expr for expr in self.steps if expr.primitive == "load"]
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -71,6 +76,11 @@ class Kernel:
         """The types that move through memory, element by element."""
         loads = [expr.dtype for expr in self.expressions if expr.primitive == "load"]
         return loads + [result.dtype for result in self.results]
+
+    def stores(self, *, per_row: bool) -> list[tuple[int, Expr]]:
+        """The port and result of each store that is, or is not, made once for a row."""
+        pairs = enumerate(zip(self.results, self.per_row, strict=True), len(self.loads))
+        return [(port, result) for port, (result, is_per_row) in pairs if is_per_row == per_row]
 
     def for_provider(self, provider: str, *, converts_float16: bool = True) -> Kernel:
         """The same kernel, with only the functions and conversions that a back end has."""
@@ -122,7 +132,7 @@ class Kernel:
         return stages
 
     def invariants(self, roots: Iterable[Expr], level: Level) -> list[Expr]:
-        """What `roots` need that changes no more often than `level`, not looking into reductions."""
+        """What `roots` need that changes no more often than `level`."""
         used = in_order(roots, stop=lambda expr: level is Level.ROW and expr.primitive == "reduce")
         return [expr for expr in used if self.levels[expr] <= level]
 
@@ -136,6 +146,17 @@ def combination(reduce: Expr) -> tuple[Expr, Expr, Expr]:
     """Two stand-ins, and the expression that combines them for a `reduce`."""
     a, b = (make("argument", reduce.dtype, detail=number) for number in range(2))
     return a, b, reduction_of(reduce).combine(a, b)
+
+
+def port_of(load: Expr) -> int:
+    """A `load` or `scalar` expression's detail."""
+    assert isinstance(load.detail, int)
+    return load.detail
+
+
+def field_of(uniform: Expr) -> tuple[str, int]:
+    """A `uniform` expression's detail. For a bool, the position is that of a bit."""
+    return uniform.detail  # type: ignore[return-value]
 
 
 def reduction_of(reduce: Expr) -> Reduction:

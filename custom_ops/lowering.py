@@ -12,7 +12,7 @@ from onnxfuse.custom_ops.body import Body, Role, UnsupportedError
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, cast, constant, equal, in_order, make, rewrite, where
 from onnxfuse.custom_ops.host.tables import MAX_STORES, MAX_SUMS, MAX_WINDOWS, RuleKind
-from onnxfuse.custom_ops.kernel import Kernel
+from onnxfuse.custom_ops.kernel import Kernel, field_of, port_of
 from onnxfuse.custom_ops.tensors import (
     Apply,
     Input,
@@ -142,6 +142,11 @@ def _drop_round_trip(expr: Expr) -> Expr:
     return expr
 
 
+def step_of(site: Site) -> tuple[Shape | None, Shape]:
+    """A site's frame, if it is a broadcast, and its shape."""
+    return site.detail  # type: ignore[return-value]
+
+
 def _site(parent: Site | None, frame: Shape | None, shape: Shape) -> Site:
     return make("site", DType.int64, *([] if parent is None else [parent]), detail=(frame, shape))
 
@@ -195,14 +200,14 @@ class _Lowering:
         )
         loads, windows = list(self.loads), list(self.windows)
         sites_read = [
-            loads[leaf.detail][1] if leaf.primitive == "load" else windows[leaf.detail[1]]  # type: ignore[call-overload, index]
+            loads[port_of(leaf)][1] if leaf.primitive == "load" else windows[field_of(leaf)[1]]
             for leaf in in_order([value])
             if leaf.primitive == "load" or (leaf.primitive, leaf.dtype) == ("uniform", DType.bool)
         ]
         return (
             cast(value, tensor.dtype),
             per_row,
-            Destination(output, site, space, is_whole, tuple(sites_read)),
+            Destination(output, site, space, is_whole, tuple(site for site in sites_read if site is not None)),
         )
 
     def spread(self, shape: Shape) -> set[Shape]:

@@ -14,7 +14,7 @@ from onnxfuse.custom_ops.cuda.source import boxes_per_launch, cuda_lanes
 from onnxfuse.custom_ops.expr import Expr, in_order
 from onnxfuse.custom_ops.host import tables
 from onnxfuse.custom_ops.host.tables import NONE, Program, RuleKind
-from onnxfuse.custom_ops.lowering import SPACE, Lowered, Site
+from onnxfuse.custom_ops.lowering import SPACE, Lowered, Site, step_of
 from onnxfuse.custom_ops.native.data import Symbol
 from onnxfuse.custom_ops.native.machine import Objects, Processor, assemble
 from onnxfuse.custom_ops.tensors import ABSENT, Input, Shape
@@ -62,10 +62,6 @@ def reusable_input(lowered: Lowered) -> int | None:
     return None
 
 
-def _step(site: Site) -> tuple[Shape | None, Shape]:
-    return site.detail  # type: ignore[return-value]
-
-
 def _tables(lowered: Lowered) -> Program:
     kernel, destinations = lowered.kernel, lowered.destinations
     users: Counter[Site] = Counter()
@@ -78,7 +74,7 @@ def _tables(lowered: Lowered) -> Program:
     needed += [
         *lowered.rows,
         *lowered.sums,
-        *(s for site in users for s in _step(site) if s is not None),
+        *(s for site in users for s in step_of(site) if s is not None),
     ]
     rules = [shape for shape in in_order(needed) if shape not in (ABSENT, SPACE)]
     numbers: dict[Expr | None, int] = {shape: number for number, shape in enumerate(rules)}
@@ -101,7 +97,7 @@ def _tables(lowered: Lowered) -> Program:
         )
 
     def step(site: Site) -> tables.Site:
-        frame, shape = _step(site)
+        frame, shape = step_of(site)
         return tables.Site(
             parent=sites[site.operands[0]] if site.operands else NONE,
             frame=numbers[frame],

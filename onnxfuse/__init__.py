@@ -11,12 +11,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from onnxfuse import ops as ops
     from onnxfuse.benchmarking import bench as bench
+    from onnxfuse.compiling import compile as compile
     from onnxfuse.diffing import diff as diff
     from onnxfuse.errors import InputError as InputError
     from onnxfuse.errors import ModelError as ModelError
     from onnxfuse.errors import OnnxFuseError as OnnxFuseError
     from onnxfuse.errors import OutputError as OutputError
     from onnxfuse.errors import ProviderError as ProviderError
+    from onnxfuse.extending import custom_op as custom_op
     from onnxfuse.patching import enabled as enabled
     from onnxfuse.pipeline import optimize as optimize
     from onnxfuse.registration import register as register
@@ -34,6 +36,8 @@ _HOMES = {
     "OutputError": "errors",
     "ProviderError": "errors",
     "bench": "benchmarking",
+    "compile": "compiling",
+    "custom_op": "extending",
     "diff": "diffing",
     "enabled": "patching",
     "optimize": "pipeline",

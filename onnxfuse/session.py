@@ -7,17 +7,25 @@ import os
 import warnings
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
+from onnxfuse import pickling, wire
 from onnxfuse import providers as choice
-from onnxfuse import wire
 from onnxfuse.errors import ProviderError
 from onnxfuse.providers import CPU, CUDA, Providers
-from onnxfuse.registration import contents_of, functions_of, register_functions
+from onnxfuse.registration import (
+    checked_ops,
+    contents_of,
+    functions_of,
+    register_functions,
+    register_ops,
+)
 
 if TYPE_CHECKING:
+    from onnxfuse.custom_ops.python_ops import PythonOp
     from onnxfuse.loading import Source
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -33,6 +41,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     regions: tuple[str, ...]
     """The regions that run on onnxfuse's kernels. Any others run as their original ops."""
+    custom_ops: tuple[PythonOp, ...]
+    """The ops in Python that it was given, made with `onnxfuse.custom_op`."""
 
     def __init__(
         self,
@@ -40,13 +50,21 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         sess_options: ort.SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        custom_ops: Sequence[PythonOp] = (),
         **kwargs: Any,
     ) -> None:
+        self.custom_ops = checked_ops(custom_ops)
+        # Python cannot collect a cycle through native code, as from a method to its own session.
+        self._ops: list[Any] = [op if sess_options else weakref.proxy(op) for op in self.custom_ops]
         self._options = sess_options or ort.SessionOptions()
         files = contextlib.ExitStack()
         weakref.finalize(self, files.close)
         model = _loadable(path_or_bytes, self._options, files)
         self._functions = functions_of(model)
+        self._arguments = pickling.Arguments(
+            pickling.lasting(path_or_bytes, model), providers, provider_options, kwargs
+        )
         chosen = self._prepare(providers)
         try:
             super().__init__(model, self._options, chosen, provider_options, **kwargs)
@@ -65,9 +83,18 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         """Loads the model again for other providers, with the regions that pay there."""
         chosen = self._prepare(providers)
         super().set_providers(chosen, provider_options)
+        self._arguments = replace(
+            self._arguments, providers=providers, provider_options=provider_options
+        )
         self._confirm(chosen, was_asked=bool(providers))
 
+    def __reduce__(self) -> Any:
+        """Unpickling loads the model again: from its path if it had one, else from its bytes."""
+        keywords = self._arguments.keywords | {"custom_ops": self.custom_ops}
+        return pickling.reduce(self, replace(self._arguments, keywords=keywords), self._options)
+
     def _prepare(self, providers: Providers | None) -> Providers | None:
+        register_ops(self._options, self._ops)
         if not providers and self._options.has_providers():
             self.regions = register_functions(
                 self._options, self._functions, ["the options' provider"]

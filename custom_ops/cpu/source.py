@@ -13,7 +13,7 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host.tables import Box
 from onnxfuse.custom_ops.host.tiles import Stream
-from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, kept_by, reduction_of
+from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, field_of, kept_by, port_of, reduction_of
 from onnxfuse.custom_ops.native.assembly import Assembly
 from onnxfuse.custom_ops.native.language import WORD, fields, size_of
 from onnxfuse.custom_ops.native.machine import Processor
@@ -87,7 +87,7 @@ class _Writer:
                 self.names[expr] = self.read_once(expr)
             self.vectors.write([expr], self.names)
         loads = [expr for expr in kernel.expressions if expr.primitive == "load"]
-        ports = [_port(load) for load in loads] + [
+        ports = [port_of(load) for load in loads] + [
             len(kernel.loads) + n for n in range(len(kernel.results))
         ]
         streams = {
@@ -116,16 +116,16 @@ class _Writer:
         let = self.out.let
         if expr.primitive == "scalar":
             return self.from_memory(
-                self.read_splat(self.field(_port(expr), "address"), expr.dtype), expr.dtype
+                self.read_splat(self.field(port_of(expr), "address"), expr.dtype), expr.dtype
             )
-        name, position = expr.detail  # type: ignore[misc]
+        name, position = field_of(expr)
         is_bit = expr.dtype is DType.bool
-        offset = fields(Box)[name].offset + (0 if is_bit else position * WORD)  # type: ignore[has-type]
+        offset = fields(Box)[name].offset + (0 if is_bit else position * WORD)
         word = let(f"load i64, ptr {let(f'getelementptr i8, ptr %box, i64 {offset}')}")
         if is_bit:
             return self.vectors.splat(
                 "i1", let(f"trunc i64 {let(f'lshr i64 {word}, {position}')} to i1")
-            )  # type: ignore[has-type]
+            )
         return self.vectors.splat("i64", word)
 
     def read_splat(self, address: str, dtype: DType) -> str:
@@ -146,13 +146,13 @@ class _Writer:
     def spread_if_repeated(self, load: Expr) -> None:
         """Points a port that repeats one element at a vector of it, so the loop need not ask."""
         out, kind = self.out, self.vectors.of(memory_type(load.dtype))
-        address, mask = self.rows[_port(load)]
+        address, mask = self.rows[port_of(load)]
         vector, repeats = out.variable(kind), out.let(f"icmp eq i64 {mask}, 0")
         out.choose(
             repeats,
             lambda: out.do(f"store {kind} {self.read_splat(address, load.dtype)}, ptr {vector}"),
         )
-        self.rows[_port(load)] = out.let(f"select i1 {repeats}, ptr {vector}, ptr {address}"), mask
+        self.rows[port_of(load)] = out.let(f"select i1 {repeats}, ptr {vector}, ptr {address}"), mask
 
     def stage(self, stage: Stage) -> None:
         kernel, out = self.kernel, self.out
@@ -208,9 +208,9 @@ class _Writer:
     def compute(self, stage: Stage, column: _Column) -> dict[Expr, str]:
         """The stage's values for one vector. Only loads and stores differ in a row's last."""
         out, names = self.out, dict(self.names)
-        loads = [expr for expr in stage.steps if expr.primitive == "load"]
+        loads = stage.loads
         kinds = {load: self.vectors.of(memory_type(load.dtype)) for load in loads}
-        places = {load: self.address(_port(load), load.dtype, column) for load in loads}
+        places = {load: self.address(port_of(load), load.dtype, column) for load in loads}
         loaded = {load: out.variable(kinds[load]) for load in loads}
 
         def load_all(mask: str | None) -> None:
@@ -258,13 +258,8 @@ class _Writer:
         )
         return self.vectors.of(memory_type(expr.dtype)), place
 
-    def stores(self, *, per_row: bool) -> list[tuple[int, Expr]]:
-        kernel = self.kernel
-        pairs = enumerate(zip(kernel.results, kernel.per_row, strict=True), len(kernel.loads))
-        return [(port, result) for port, (result, is_per_row) in pairs if is_per_row == per_row]
-
     def store_rows(self) -> None:
-        for port, result in self.stores(per_row=True):
+        for port, result in self.kernel.stores(per_row=True):
             scalar, vector = (
                 memory_type(result.dtype),
                 self.to_memory(self.names[result], result.dtype),
@@ -279,7 +274,7 @@ class _Writer:
                 self.to_memory(names[result], result.dtype),
                 self.address(port, result.dtype, column),
             )
-            for port, result in self.stores(per_row=False)
+            for port, result in self.kernel.stores(per_row=False)
         ]
 
         def store_all(mask: str | None) -> None:
@@ -338,8 +333,3 @@ class _Writer:
             lambda: add_all(self.tail_mask(column)),
             is_likely=True,
         )
-
-
-def _port(load: Expr) -> int:
-    assert isinstance(load.detail, int)
-    return load.detail

@@ -2,7 +2,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
-#define EACH_HELD _Pragma("unroll") for (int held = 0; held < HELD; ++held)
+#define EACH_OF(count) _Pragma("unroll") for (int held = 0; held < count; ++held)
 #define EACH_PORT _Pragma("unroll") for (int port = 0; port < PORTS; ++port)
 #define EACH_WORD _Pragma("unroll") for (int word = 0; word < Pack<T>::WORDS; ++word)
 
@@ -74,22 +74,37 @@ DEVICE void advance(const Work& work, int inner, int outer, unsigned index, long
 }
 
 // Where each lane's element of one port is, counted from the first. Spare lanes repeat the last.
-template <bool ONE_LOOP>
-DEVICE void lane_offsets(const Work& work, int port, const Place& place, long long* offset) {
+DEVICE void lane_offsets(const Work& work, int port, unsigned first, int count, int loops, long long* offset) {
     const long long* stride = work.port[port].stride;
     unsigned index[LANES];
     EACH_LANE {
-        index[lane] = place.first + (lane < place.count ? lane : place.count - 1);
+        index[lane] = first + (lane < count ? lane : count - 1);
         offset[lane] = 0;
     }
-    const int last = ONE_LOOP ? 0 : place.loops - 1;
-    _Pragma("unroll 1") for (int loop = 0; loop < last; ++loop) EACH_LANE {
+    _Pragma("unroll 1") for (int loop = 0; loop < loops - 1; ++loop) EACH_LANE {
         unsigned rest = divide(index[lane], work.divisor[loop]);
         offset[lane] += (index[lane] - rest * unsigned(work.extent[loop])) * stride[loop];
         index[lane] = rest;
     }
-    EACH_LANE offset[lane] += index[lane] * stride[last];
+    EACH_LANE offset[lane] += index[lane] * stride[loops - 1];
     _Pragma("unroll") for (int lane = LANES - 1; lane >= 0; --lane) offset[lane] -= offset[0];
+}
+
+// For vectors that run over the end of a loop. Inlined, these would triple the time to compile.
+template <class T> __device__ __noinline__
+Pack<T> gather(const Work& work, int port, const char* at, unsigned first, int count, int loops) {
+    long long offset[LANES];
+    lane_offsets(work, port, first, count, loops, offset);
+    Pack<T> pack;
+    EACH_LANE pack.set_bits(lane, *(const typename Pack<T>::Element*)(at + offset[lane]));
+    return pack;
+}
+
+template <class T> __device__ __noinline__
+void scatter(const Work& work, int port, char* at, unsigned first, int count, int loops, Pack<T> pack) {
+    long long offset[LANES];
+    lane_offsets(work, port, first, count, loops, offset);
+    EACH_LANE if (lane < count) *(typename Pack<T>::Element*)(at + offset[lane]) = pack.bits(lane);
 }
 
 // Starts a load. `spread` completes it.
@@ -97,16 +112,17 @@ template <class T, bool ONE_LOOP>
 DEVICE Pack<T> load(const Work& work, int port, const Place& place) {
     typedef typename Pack<T>::Element Element;
     const char* at = (const char*)work.port[port].address + place.offset[port];
-    const int mode = place.count > 0 ? int(work.port[port].mode) : UNUSED;
+    const int mode = work.port[port].mode, count = mode == UNUSED ? 0 : place.count;
     Pack<T> pack = {};
-    if (mode == VECTOR && place.count == LANES) {
+    if (mode == VECTOR && count == LANES) {
         pack = *(const Pack<T>*)at;
     } else if (mode == SPLAT) {
-        pack.words[0] = *(const Element*)at;
-    } else if (mode != UNUSED) {
-        long long offset[LANES];
-        lane_offsets<ONE_LOOP>(work, port, place, offset);
-        EACH_LANE pack.set_bits(lane, *(const Element*)(at + offset[lane]));
+        if (count > 0) pack.words[0] = *(const Element*)at;
+    } else if (!ONE_LOOP && mode == WRAPPING) {
+        if (count > 0) pack = gather<T>(work, port, at, place.first, count, place.loops);
+    } else {
+        const long long stride = work.port[port].stride[0];
+        EACH_LANE pack.set_bits(lane, lane < count ? *(const Element*)(at + lane * stride) : 0);
     }
     return pack;
 }
@@ -120,15 +136,14 @@ template <class T> DEVICE void spread(const Work& work, int port, Pack<T>& pack)
 template <class T, bool ONE_LOOP>
 DEVICE void store(const Work& work, int port, const Place& place, const Pack<T>& pack) {
     char* at = (char*)work.port[port].address + place.offset[port];
-    const int mode = place.count > 0 ? int(work.port[port].mode) : UNUSED;
-    if (mode == VECTOR && place.count == LANES) {
+    const int mode = work.port[port].mode, count = mode == UNUSED ? 0 : place.count;
+    if (mode == VECTOR && count == LANES) {
         *(Pack<T>*)at = pack;
-    } else if (mode != UNUSED) {
-        long long offset[LANES];
-        lane_offsets<ONE_LOOP>(work, port, place, offset);
-        EACH_LANE if (lane < place.count) {
-            *(typename Pack<T>::Element*)(at + offset[lane]) = pack.bits(lane);
-        }
+    } else if (!ONE_LOOP && mode == WRAPPING) {
+        if (count > 0) scatter<T>(work, port, at, place.first, count, place.loops, pack);
+    } else {
+        const long long stride = work.port[port].stride[0];
+        EACH_LANE if (lane < count) *(typename Pack<T>::Element*)(at + lane * stride) = pack.bits(lane);
     }
 }
 
@@ -175,9 +190,15 @@ template <bool ONE_LOOP> DEVICE Place place_in(const Work& work, const Row& row,
     return place;
 }
 
+template <class T> DEVICE void store_for_row(const Work& work, int port, const Row& row, T value) {
+    if (row.exists && row.thread == 0 && blockIdx.x == 0 && work.port[port].address) {
+        *(T*)(work.port[port].address + row.offset[port]) = value;
+    }
+}
+
 // Gives all of a row's threads the combination of their values, always in the same order.
 template <class T, class Combine> DEVICE T across(const Row& row, T value, Combine combine) {
-    __shared__ T of_warp[MOST_ROW_THREADS / 32];
+    __shared__ T of_warp[32];
     _Pragma("unroll") for (int distance = 16; distance; distance /= 2) {
         if (distance < row.threads) value = combine(value, __shfl_xor_sync(~0u, value, distance));
     }
@@ -186,8 +207,10 @@ template <class T, class Combine> DEVICE T across(const Row& row, T value, Combi
         if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
         __syncthreads();
         const T* warps = of_warp + (threadIdx.x - row.thread) / 32;
-        value = warps[0];
-        for (int warp = 1; warp < row.threads / 32; ++warp) value = combine(value, warps[warp]);
+        value = warps[threadIdx.x & (row.threads / 32 - 1)];
+        _Pragma("unroll 1") for (int distance = row.threads / 64; distance; distance /= 2) {
+            value = combine(value, __shfl_xor_sync(~0u, value, distance));
+        }
     }
     return value;
 }
@@ -197,9 +220,13 @@ template <class T> DEVICE T* partials(const Work& work, const Row& row, int numb
     return (T*)(work.partials + (number * work.count + row.number) * work.splits * 8);
 }
 
+template <class T> DEVICE void leave_partial(const Work& work, const Row& row, int number, T value) {
+    if (row.thread == 0) partials<T>(work, row, number)[blockIdx.x] = value;
+}
+
 template <class T, class Combine>
 DEVICE T from_partials(const Work& work, const Row& row, int number, T value, Combine combine) {
-    for (int part = row.thread; part < work.splits; part += row.threads) {
+    _Pragma("unroll 1") for (int part = row.thread; part < work.splits; part += row.threads) {
         value = combine(value, partials<T>(work, row, number)[part]);
     }
     return value;

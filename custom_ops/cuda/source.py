@@ -14,8 +14,8 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host import launches
 from onnxfuse.custom_ops.host.tables import Box, Mode, RuleKind, Strided
-from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, kept_by, reduction_of
-from onnxfuse.custom_ops.lowering import Lowered
+from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, field_of, kept_by, port_of, reduction_of
+from onnxfuse.custom_ops.lowering import Lowered, step_of
 from onnxfuse.custom_ops.native.language import fields, size_of
 
 ARGUMENT_BYTES = 4096
@@ -24,7 +24,7 @@ _BOXES_PER_WINDOW = {RuleKind.WINDOW: 1, RuleKind.PAD: 4}
 
 
 def cuda_lanes(kernel: Kernel) -> int:
-    """The elements that a thread takes at once: 16 bytes of the narrowest type, 32 of the widest."""
+    """The elements in a thread's vector: 16 bytes of the narrowest type, 32 of the widest."""
     sizes = [dtype.size for dtype in kernel.element_types]
     lanes = min(16 // min(sizes), 32 // max(sizes))
     return min(lanes, 8) if kernel.reductions else lanes
@@ -36,9 +36,7 @@ def boxes_per_launch(lowered: Lowered) -> int:
         return 1
     has_views = any(site.operands for d in lowered.destinations for site in (d.site, *d.sites_read))
     wanted = len({d.space for d in lowered.destinations}) if has_views else 1
-    wanted += sum(
-        _BOXES_PER_WINDOW[tensors.parts_of(site.detail[1])[0]] for site in lowered.windows
-    )  # type: ignore[index]
+    wanted += sum(_BOXES_PER_WINDOW[tensors.parts_of(step_of(w)[1])[0]] for w in lowered.windows)
     size = size_of(Box) + (len(lowered.loads) + len(lowered.destinations)) * size_of(Strided)
     return min(wanted, MOST_BOXES, ARGUMENT_BYTES // size)
 
@@ -58,8 +56,8 @@ def kernel_source(kernel: Kernel) -> str:
     """The part of the source that is particular to a region."""
     kernel = kernel.for_provider(CUDA)
     if not kernel.reductions:
-        return _Writer(kernel).elementwise()
-    return _Writer(kernel).held_rows() + "\n" + _Writer(kernel).streamed_rows()
+        return "\n".join(_Writer(kernel).elementwise())
+    return "\n".join(_Writer(kernel, one_loop=True).held_rows() + _Writer(kernel).streamed_rows())
 
 
 def _enumeration(constants: dict[str, int]) -> str:
@@ -68,32 +66,28 @@ def _enumeration(constants: dict[str, int]) -> str:
 
 @functools.cache
 def _prelude() -> str:
-    shared = ("THREADS", "MOST_ROW_THREADS", "HELD", "TILE_VECTORS", "TILE_ROWS", "ALL_PHASES")
-    lines = [
-        _enumeration(
-            {name: getattr(launches, name) for name in shared} | {m.name: m.value for m in Mode}
-        )
-    ]
+    shared = "THREADS HELD HELD_THREADS STREAMED STREAMED_THREADS TILE_VECTORS TILE_ROWS"
+    constants = {name: getattr(launches, name) for name in shared.split()}
+    lines = [_enumeration(constants), _enumeration({mode.name: mode.value for mode in Mode})]
     for struct in (Box, Strided):
         members = (
             name + (f"[{field.count}]" if field.count else "")
             for name, field in fields(struct).items()
         )
         lines.append(f"struct {struct.__name__} {{ long long {', '.join(members)}; }};")
-    return "\n".join(
-        [*lines, resources.files(__package__).joinpath("prelude.cuh").read_text("utf-8")]
-    )
+    fixed = resources.files(__package__).joinpath("prelude.cuh").read_text("utf-8")
+    return "\n".join([*lines, fixed])
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    """Writes one kernel function."""
+
+    def __init__(self, kernel: Kernel, *, one_loop: bool = False) -> None:
+        self.kernel, self.one_loop = kernel, str(one_loop).lower()
         self.lines: list[str] = []
         self.depth = 0
         self.numbers: dict[Expr, int] = {}
         self.names: dict[Expr, str] = {}
-        ports = enumerate(zip(kernel.results, kernel.per_row, strict=True), len(kernel.loads))
-        self.stores = [(port, result, per_row) for port, (result, per_row) in ports]
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -108,191 +102,154 @@ class _Writer:
 
     @contextlib.contextmanager
     def function(self, name: str, threads: str) -> Iterator[None]:
-        head = f'extern "C" __global__ void __launch_bounds__({threads})'
-        with self.block(f"{head} {name}(const __grid_constant__ Launch launch)"):
+        self.line(f'extern "C" __global__ void __launch_bounds__({threads})')
+        with self.block(f"{name}(const __grid_constant__ Launch launch)", "\n"):
             self.line("const Work& work = launch.work[BOXES > 1 ? blockIdx.x : 0];")
             self.write(self.kernel.invariants(self.kernel.results, Level.LAUNCH), self.names)
             yield
 
-    def number(self, expr: Expr) -> int:
-        return self.numbers.setdefault(expr, len(self.numbers))
+    def name(self, prefix: str, expr: Expr) -> str:
+        return f"{prefix}{self.numbers.setdefault(expr, len(self.numbers))}"
+
+    def define(self, expr: Expr, value: str, names: dict[Expr, str]) -> None:
+        names[expr] = self.name("v", expr)
+        self.line(f"const {c_type(expr.dtype)} {names[expr]} = {value};")
 
     def write(self, expressions: Iterable[Expr], names: dict[Expr, str], held: str = "") -> None:
         for expr in expressions:
             if expr in names:
                 continue
-            match expr.primitive, expr.detail:
-                case "constant", _:
+            match expr.primitive:
+                case "constant":
                     names[expr] = render(expr, [])
                     continue
-                case "load", port:
-                    value = f"in{port}{held}[lane]"
-                case "scalar", port:
-                    value = f"*(const {memory_type(expr.dtype)}*)work.port[{port}].address"
-                case "uniform", (field, position):
-                    is_list = fields(Box)[field].count
-                    value = f"work.{field}" + (
-                        f" >> {position} & 1"
-                        if expr.dtype is DType.bool
-                        else f"[{position}]"
-                        if is_list
-                        else ""
-                    )
+                case "load":
+                    value = f"in{port_of(expr)}{held}[lane]"
+                case "scalar":
+                    value = f"*(const {memory_type(expr.dtype)}*)work.port[{port_of(expr)}].address"
+                case "uniform":
+                    field, position = field_of(expr)
+                    index = f"[{position}]" if fields(Box)[field].count else ""
+                    bit = f" >> {position} & 1" if expr.dtype is DType.bool else ""
+                    value = f"work.{field}{index}{bit}"
                 case _:
                     value = render(expr, [names[operand] for operand in expr.operands])
-            names[expr] = f"v{self.number(expr)}"
-            self.line(f"const {c_type(expr.dtype)} {names[expr]} = {value};")
+            self.define(expr, value, names)
 
-    def elementwise(self) -> str:
+    def start_load(self, load: Expr) -> str:
+        return f"load<{memory_type(load.dtype)}, {self.one_loop}>(work, {port_of(load)}, place)"
+
+    def elementwise(self) -> list[str]:
         (stage,) = self.kernel.stages(keep=False, reload=True)
-        stride = "for (unsigned item = blockIdx.y * THREADS + threadIdx.x; item < work.items; item += gridDim.y * THREADS)"
-        with self.function("fused", "THREADS"), self.block(stride):
+        first, step = "blockIdx.y * THREADS + threadIdx.x", "gridDim.y * THREADS"
+        loop = f"for (unsigned item = {first}; item < work.items; item += {step})"
+        with self.function("fused", "THREADS"), self.block(loop):
             self.line("const Place place = place_of(work, item);")
-            for load in _loads(stage):
-                self.line(
-                    f"auto in{load.detail} = load<{memory_type(load.dtype)}, false>(work, {load.detail}, place);"
-                )
-            self.vector(stage, "false", "", [])
-        return "\n".join(self.lines) + "\n"
+            for load in stage.loads:
+                self.line(f"auto in{port_of(load)} = {self.start_load(load)};")
+            self.vector(stage, "", [])
+        return self.lines
 
-    def vector(self, stage: Stage, one_loop: str, held: str, later: list[Expr]) -> None:
+    def vector(self, stage: Stage, held: str, later: list[Expr]) -> None:
         """Computes a stage for the elements at `place`, whose loads have been started."""
-        stores = (
-            []
-            if stage.reductions
-            else [(port, result) for port, result, per_row in self.stores if not per_row]
-        )
-        for load in _loads(stage):
-            self.line(f"spread(work, {load.detail}, in{load.detail}{held});")
+        stores = [] if stage.reductions else self.kernel.stores(per_row=False)
+        for load in stage.loads:
+            self.line(f"spread(work, {port_of(load)}, in{port_of(load)}{held});")
         for port, result in stores:
             self.line(f"Pack<{memory_type(result.dtype)}> out{port};")
         with self.block("EACH_LANE"):
-            names = self.names | {
-                expr: f"kept{self.number(expr)}[held][lane]" for expr in stage.recalls
-            }
+            names = self.names | {e: f"{self.name('kept', e)}[held][lane]" for e in stage.recalls}
             self.write(stage.steps, names, held)
             for expr in filter(later.__contains__, stage.steps):
-                self.line(f"kept{self.number(expr)}[held][lane] = {names[expr]};")
+                self.line(f"{self.name('kept', expr)}[held][lane] = {names[expr]};")
             for reduce in stage.reductions:
-                part, combine = f"part{self.number(reduce)}", f"combine{self.number(reduce)}"
-                self.line(
-                    f"if (lane < place.count) {part} = {combine}({part}, {names[reduce.operands[0]]});"
-                )
+                part, combine = self.name("part", reduce), self.name("combine", reduce)
+                element = names[reduce.operands[0]]
+                self.line(f"if (lane < place.count) {part} = {combine}({part}, {element});")
             for port, result in stores:
                 self.line(f"out{port}.set(lane, {names[result]});")
         for port, result in stores:
-            self.line(
-                f"store<{memory_type(result.dtype)}, {one_loop}>(work, {port}, place, out{port});"
-            )
+            kind = memory_type(result.dtype)
+            self.line(f"store<{kind}, {self.one_loop}>(work, {port}, place, out{port});")
 
     @contextlib.contextmanager
-    def rows(self, name: str) -> Iterator[None]:
-        with self.function(name, "MOST_ROW_THREADS"):
+    def rows(self, name: str, threads: str) -> Iterator[None]:
+        with self.function(name, threads):
             for reduce in self.kernel.reductions:
                 a, b, result = combination(reduce)
                 kind, names = c_type(reduce.dtype), {a: "a", b: "b"}
-                with self.block(
-                    f"const auto combine{self.number(reduce)} = []({kind} a, {kind} b)", ";"
-                ):
+                head = f"const auto {self.name('combine', reduce)} = []({kind} a, {kind} b)"
+                with self.block(head, ";"):
                     self.write(in_order([result]), names)
                     self.line(f"return {names[result]};")
             self.line("const unsigned rows = blockDim.x >> work.row_shift;")
-            with self.block(
-                "for (unsigned first = blockIdx.y * rows; first < work.count; first += gridDim.y * rows)"
-            ):
+            start, step = "blockIdx.y * rows", "gridDim.y * rows"
+            with self.block(f"for (unsigned first = {start}; first < work.count; first += {step})"):
                 self.line("const Row row = row_of(work, first);")
                 yield
 
-    def start_stage(self, stage: Stage) -> None:
+    def start_stage(self, stage: Stage) -> bool:
+        """Does a stage's work for the row as a whole. Returns whether elements have any."""
         self.write(self.kernel.invariants(stage.roots, Level.ROW), self.names)
         for reduce in stage.reductions:
-            self.line(f"{c_type(reduce.dtype)} part{self.number(reduce)} = {_start(reduce)};")
-        for port, result, per_row in [] if stage.reductions else self.stores:
-            if per_row:
-                is_writer = (
-                    f"row.exists && row.thread == 0 && blockIdx.x == 0 && work.port[{port}].address"
-                )
-                place = f"({memory_type(result.dtype)}*)(work.port[{port}].address + row.offset[{port}])"
-                self.line(f"if ({is_writer}) *{place} = {self.names[result]};")
+            start = render(constant(reduction_of(reduce).start, reduce.dtype), [])
+            self.line(f"{c_type(reduce.dtype)} {self.name('part', reduce)} = {start};")
+        for port, result in [] if stage.reductions else self.kernel.stores(per_row=True):
+            kind = memory_type(result.dtype)
+            self.line(f"store_for_row<{kind}>(work, {port}, row, {self.names[result]});")
+        return bool(stage.reductions or self.kernel.stores(per_row=False))
 
     def finish_stage(self, stage: Stage) -> None:
         for reduce in stage.reductions:
-            number = self.number(reduce)
-            self.names[reduce] = f"v{number}"
-            self.line(
-                f"const {c_type(reduce.dtype)} v{number} = across(row, part{number}, combine{number});"
-            )
+            part, combine = self.name("part", reduce), self.name("combine", reduce)
+            self.define(reduce, f"across(row, {part}, {combine})", self.names)
 
-    def vectors(self, stage: Stage, one_loop: str, first: str, later: list[Expr]) -> None:
-        """Computes a stage for HELD vectors, starting all their loads before using any."""
-        place = (
-            f"const Place place = place_in<{one_loop}>(work, row, {first} + held * row.threads);"
-        )
-        for load in _loads(stage):
-            self.line(f"Pack<{memory_type(load.dtype)}> in{load.detail}[HELD];")
-        if _loads(stage):
-            with self.block("EACH_HELD"):
+    def vectors(self, stage: Stage, count: str, first: str, later: list[Expr]) -> None:
+        """Computes a stage for `count` vectors, starting all their loads before using any."""
+        vector = f"{first} + held * row.threads"
+        place = f"const Place place = place_in<{self.one_loop}>(work, row, {vector});"
+        for load in stage.loads:
+            self.line(f"Pack<{memory_type(load.dtype)}> in{port_of(load)}[{count}];")
+        for is_loading in (True, False) if stage.loads else (False,):
+            with self.block(f"EACH_OF({count})"):
                 self.line(place)
-                for load in _loads(stage):
-                    arguments = (
-                        f"<{memory_type(load.dtype)}, {one_loop}>(work, {load.detail}, place)"
-                    )
-                    self.line(f"in{load.detail}[held] = load{arguments};")
-        with self.block("EACH_HELD"):
-            self.line(place)
-            self.line("if (place.count <= 0) continue;")
-            self.vector(stage, one_loop, "[held]", later)
+                self.line("if (place.count <= 0) continue;")
+                for load in stage.loads if is_loading else ():
+                    self.line(f"in{port_of(load)}[held] = {self.start_load(load)};")
+                if not is_loading:
+                    self.vector(stage, "[held]", later)
 
-    def held_rows(self) -> str:
+    def held_rows(self) -> list[str]:
         """Rows that fit in registers are read once."""
         stages = self.kernel.stages(keep=True, reload=False)
-        with self.rows("fused"):
+        with self.rows("fused", "HELD_THREADS"):
             for expr in kept_by(stages):
-                self.line(f"{c_type(expr.dtype)} kept{self.number(expr)}[HELD][LANES];")
+                self.line(f"{c_type(expr.dtype)} {self.name('kept', expr)}[HELD][LANES];")
             for number, stage in enumerate(stages):
-                self.start_stage(stage)
-                if stage.reductions or not all(self.kernel.per_row):
+                if self.start_stage(stage):
                     with self.block(""):
-                        self.vectors(stage, "true", "row.thread", kept_by(stages[number + 1 :]))
+                        self.vectors(stage, "HELD", "row.thread", kept_by(stages[number + 1 :]))
                 self.finish_stage(stage)
-        return "\n".join(self.lines) + "\n"
+        return self.lines
 
-    def streamed_rows(self) -> str:
+    def streamed_rows(self) -> list[str]:
         """Longer rows are read again for each stage, and may be shared among blocks."""
-        loop = (
-            "for (long long at = blockIdx.x * row.threads * HELD; at * LANES < work.length; "
-            "at += gridDim.x * row.threads * HELD)"
-        )
-        with self.rows("streamed"):
+        first, step = (f"{blocks}.x * row.threads * STREAMED" for blocks in ("blockIdx", "gridDim"))
+        loop = f"for (long long at = {first}; at * LANES < work.length; at += {step})"
+        with self.rows("streamed", "STREAMED_THREADS"):
             for phase, stage in enumerate(self.kernel.stages(keep=False, reload=True)):
-                self.start_stage(stage)
-                if not stage.reductions:
-                    if not all(self.kernel.per_row):
-                        with self.block(loop):
-                            self.vectors(stage, "false", "unsigned(at) + row.thread", [])
+                if not self.start_stage(stage):
                     continue
-                numbered = [
-                    (self.kernel.reductions.index(r), self.number(r), r) for r in stage.reductions
-                ]
+                slots = {reduce: self.kernel.reductions.index(reduce) for reduce in stage.reductions}
                 with self.block(f"if (work.phase > {phase})"):
-                    for slot, number, _ in numbered:
-                        self.line(
-                            f"part{number} = from_partials(work, row, {slot}, part{number}, combine{number});"
-                        )
+                    for reduce, slot in slots.items():
+                        part, combine = self.name("part", reduce), self.name("combine", reduce)
+                        self.line(f"{part} = from_partials(work, row, {slot}, {part}, {combine});")
                 with self.block(f"else {loop}"):
-                    self.vectors(stage, "false", "unsigned(at) + row.thread", [])
+                    self.vectors(stage, "STREAMED", "unsigned(at) + row.thread", [])
                 self.finish_stage(stage)
                 with self.block(f"if (work.phase == {phase})"):
-                    for slot, number, reduce in numbered:
-                        place = f"partials<{c_type(reduce.dtype)}>(work, row, {slot})[blockIdx.x]"
-                        self.line(f"if (row.thread == 0) {place} = v{number};")
+                    for reduce, slot in slots.items():
+                        self.line(f"leave_partial(work, row, {slot}, {self.names[reduce]});")
                     self.line("continue;")
-        return "\n".join(self.lines) + "\n"
-
-
-def _loads(stage: Stage) -> list[Expr]:
-    return [expr for expr in stage.steps if expr.primitive == "load"]
-
-
-def _start(reduce: Expr) -> str:
-    return render(constant(reduction_of(reduce).start, reduce.dtype), [])
+        return self.lines

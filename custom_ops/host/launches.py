@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxfuse.custom_ops.host.boxes import box_at, is_dense, ports_of, prepare_transpose, swap_loops
 from onnxfuse.custom_ops.host.shapes import fail
+from onnxfuse.custom_ops.host.system import find_symbol, open_library
 from onnxfuse.custom_ops.host.tables import NONE, Box, Image, Mode, Program, Run
 from onnxfuse.custom_ops.native.language import (
     Address,
@@ -11,7 +12,6 @@ from onnxfuse.custom_ops.native.language import (
     call,
     filled_at_run_time,
     int32,
-    libc,
     local,
     view,
 )
@@ -19,18 +19,18 @@ from onnxfuse.custom_ops.native.language import (
 BOX_LIMIT = 1 << 30
 """Kernels count in 32 bits."""
 THREADS = 256
-MOST_ROW_THREADS = 512
-HELD = 4
-"""The vectors of a row that one thread keeps in registers."""
+HELD, HELD_THREADS = 4, 512
+"""The vectors of a row that one thread keeps in registers, and the most threads that do so."""
+STREAMED, STREAMED_THREADS = 2, 512
+"""The same for the vectors that a thread has in flight while it reads a longer row."""
 TILE_VECTORS, TILE_ROWS = 8, 32
 MOST_BLOCKS = 65535
 FULL_GRID = 1 << 17
 """Threads enough to hide memory latency on the largest GPUs: 1,024 on each of 128 processors."""
-SPLIT_VECTORS = 1 << 14
+SPLIT_VECTORS = 1 << 13
 """Shorter rows finish in one block sooner than the launches for splitting them could start."""
 ALL_PHASES = -1
 MAJOR_CAPABILITY, MINOR_CAPABILITY = 75, 76
-RTLD_NOW = 2
 
 
 class Driver(Struct):
@@ -58,14 +58,14 @@ class Queue(Struct):
 
 def open_driver(driver: Driver) -> bool:
     """Finds the driver's functions. It must be that of CUDA 12 or later."""
-    library = 0 if driver.launch_kernel else libc("dlopen", driver.path, RTLD_NOW)
+    library = 0 if driver.launch_kernel else open_library(driver.path)
     if library:
-        driver.get_device = libc("dlsym", library, b"cuDeviceGet")
-        driver.get_attribute = libc("dlsym", library, b"cuDeviceGetAttribute")
-        driver.load_library = libc("dlsym", library, b"cuLibraryLoadData")
-        driver.get_kernel = libc("dlsym", library, b"cuLibraryGetKernel")
-        driver.get_error_name = libc("dlsym", library, b"cuGetErrorName")
-        driver.launch_kernel = libc("dlsym", library, b"cuLaunchKernel") if driver.get_kernel else 0
+        driver.get_device = find_symbol(library, b"cuDeviceGet")
+        driver.get_attribute = find_symbol(library, b"cuDeviceGetAttribute")
+        driver.load_library = find_symbol(library, b"cuLibraryLoadData")
+        driver.get_kernel = find_symbol(library, b"cuLibraryGetKernel")
+        driver.get_error_name = find_symbol(library, b"cuGetErrorName")
+        driver.launch_kernel = find_symbol(library, b"cuLaunchKernel") if driver.get_kernel else 0
     return driver.launch_kernel != 0  # type: ignore[no-any-return]
 
 
@@ -206,32 +206,30 @@ def choose_modes(program: Program, box: Box, loops: int, may_wrap: bool) -> None
         elif is_dense(box, port, 0, span):
             port.mode = Mode.SPLAT
         else:
-            port.mode = Mode.EACH
+            port.mode = Mode.STEPPING if is_dense(box, port, port.stride[0], span) else Mode.WRAPPING
 
 
 def launch_rows(run: Run, box: Box) -> None:
     """Launches a reduction, with a power of two of threads for each row."""
-    program = run.program
-    if box.length > 2 * BOX_LIMIT - MOST_ROW_THREADS * HELD * 16:
+    if box.length > 2 * BOX_LIMIT - (1 << 20):
         fail(run, b"a row of 2^31 elements cannot be reduced on CUDA")
         return
-    vectors, threads = parts(box.length, program.cuda_lanes), 1
+    vectors, threads = parts(box.length, run.program.cuda_lanes), 1
+    is_streamed = box.row_rank > 1 or vectors > HELD * HELD_THREADS
     box.row_shift, box.splits, box.phase = 0, 1, ALL_PHASES
-    while threads < MOST_ROW_THREADS and (
-        threads * HELD < vectors
-        or (threads < vectors and (threads < 8 or threads * box.count < FULL_GRID))
-    ):
+    while threads < min(vectors, STREAMED_THREADS if is_streamed else HELD_THREADS):
+        # Fewer threads spend less on combining, once they read whole lines and fill the GPU.
+        if threads * HELD >= vectors and threads >= 8 and threads * box.count >= FULL_GRID:
+            break
         threads *= 2
         box.row_shift += 1
-    choose_modes(program, box, box.row_rank, True)
-    block = max(threads, THREADS // 2)
-    blocks = parts(box.count, block // threads)
-    has_scratch = view(Queue, run.device).allocate
+    choose_modes(run.program, box, box.row_rank, True)
+    block, has_scratch = max(threads, THREADS // 2), view(Queue, run.device).allocate
     if has_scratch and vectors >= SPLIT_VECTORS and box.count * threads < FULL_GRID // 2:
-        box.splits = min(parts(2 * FULL_GRID, box.count * threads), vectors // (threads * HELD))
+        box.splits = min(parts(4 * FULL_GRID, box.count * threads), vectors // (threads * STREAMED))
         launch_phases(run, box, block)
     else:
-        start(run, box.row_rank > 1 or vectors > threads * HELD, view(int, box), 1, blocks, block)
+        start(run, is_streamed, view(int, box), 1, parts(box.count, block // threads), block)
 
 
 def launch_phases(run: Run, box: Box, block: int) -> None:

@@ -225,4 +225,7 @@ class Mode(enum.IntEnum):
     UNUSED = 0
     VECTOR = 1
     SPLAT = 2
-    EACH = 3
+    STEPPING = 3
+    """One by one, at the inner loop's stride."""
+    WRAPPING = 4
+    """One by one, and a vector may run over the end of the inner loop."""
