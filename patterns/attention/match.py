@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.patterns.attention.masks import is_finite, joint_axes
 from onnxfuse.patterns.attention.recipe import MaskStep, Operand, Recipe
-from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_op, is_quantized
-from onnxfuse.patterns.facts import Dim, Facts
-from onnxfuse.patterns.facts.dims import Shape
+from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_quantized
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.facts.dims import Shape, divide_exactly
 
 MAX_STEPS = 8  # Nodes between the first product and the Softmax, or before an operand.
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
-_MOVES = ("Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class NoMatch(Exception):
@@ -32,15 +32,26 @@ class Match:
     recipe: Recipe
 
 
+def find_attention(editor: Editor, promised: Facts, softmax: ir.Node) -> Match | None:
+    """The attention that this Softmax belongs to."""
+    for folded in (True, False):
+        with contextlib.suppress(NoMatch):
+            return _Matcher(editor, promised, folded).match(softmax)
+    return None
+
+
 @dataclass
-class Matcher:
+class _Matcher:
     """One attempt. `promised` takes dimensions of the same name to be equal.
 
-    It decides only what ONNX Runtime's op checks again in each run.
+    It decides only what ONNX Runtime's op checks again in each run. With `folded`, the products
+    work on [batch * heads, rows, columns].
     """
 
     editor: Editor
     promised: Facts
+    folded: bool
+    heads: int = 1
     nodes: list[ir.Node] = field(default_factory=list)
     inputs: list[ir.Value] = field(default_factory=list)
     masks: list[ir.Value] = field(default_factory=list)
@@ -48,38 +59,39 @@ class Matcher:
 
     def match(self, softmax: ir.Node) -> Match:
         facts = self.editor.facts
-        scores = self._shape(softmax.inputs[0])
         axis = attribute(softmax, "axis", -1 if self.editor.opset >= 13 else 1)
-        _require(len(scores) in (3, 4) and axis in (-1, len(scores) - 1))
-        layout = "bhsd" if len(scores) == 4 else "bsd"
-        heads = scores[1] if len(scores) == 4 else 1
-
+        _require(axis in (-1, len(self._shape(softmax.inputs[0])) - 1))
         first, *path = self._path_to_product(softmax.inputs[0], MAX_STEPS) or _fail()
         after, zeroes_nan = self._weights(softmax)
         second = after[-1]
-        q, k, v = (self._shape(value) for value in (*first.inputs, second.inputs[1]))
-        dtype, depth, value_depth = facts.dtype(first.outputs[0]), q[-1], v[-1]
+        if self.folded:
+            after.append(self._next(second, "Reshape") or _fail())
+            self.heads = _number_of(self._shape(after[-1].outputs[0])[1:][:1])
+        for node in path + after:
+            _require(node.op_type != "Reshape" or self._folds_heads(node))
+        scores, q, k, v = map(self._unfolded, (softmax.inputs[0], *first.inputs, second.inputs[1]))
+        _require(len(scores) in (3, 4))
+        layout = "bhsd" if len(scores) == 4 else "bsd"
+        self.heads = _number_of(scores[1:2]) if len(scores) == 4 else 1
+        dtype, depth, value_depth = facts.dtype(first.outputs[0]), _number_of(q), _number_of(v)
         _require(len(q) == len(k) == len(v) == len(scores) and q[0] == k[0] == v[0])
         _require(q[-2] == scores[-2] and k[-1] == scores[-1])
         _require(q[0] == scores[0] or not isinstance(q[0], int))
         if dtype is None or dtype != facts.dtype(second.outputs[0]):
             raise NoMatch
-        if not (isinstance(heads, int) and isinstance(depth, int) and isinstance(value_depth, int)):
-            raise NoMatch
-        _require(min(heads, depth, value_depth) > 0)
 
         steps = self._steps(first, path)
-        query = self._operand(first.inputs[0], layout, heads)
-        key = self._operand(first.inputs[1], layout[:-2] + "ds", heads)
-        value = self._operand(second.inputs[1], layout, heads, scaled=False)
+        query = self._operand(first.inputs[0], layout)
+        key = self._operand(first.inputs[1], layout[:-2] + "ds")
+        value = self._operand(second.inputs[1], layout, scaled=False)
         _require(not query.shared and 0 < self.scale < math.inf)
         self.nodes += [first, *path, softmax, *after]
-        output = self._output(layout, heads * value_depth)
+        output = self._output(layout, self.heads * value_depth)
         lengths = self._shape(first.outputs[0], facts)[-2:]
         recipe = Recipe(
             dtype=dtype.numpy().name,
             rank=len(scores),
-            heads=heads,
+            heads=self.heads,
             depth=depth,
             value_depth=value_depth,
             scale=self.scale,
@@ -89,14 +101,31 @@ class Matcher:
             output=output,
             square=lengths[0] == lengths[1],
             steps=tuple(steps),
-            mask=self._mask_axes(scores),
-            finite=self._is_finite_mask(steps),
+            mask=joint_axes([self._mask_shape(mask) for mask in self.masks], scores),
+            finite=is_finite(self.editor, steps, self.masks),
             zeroes_nan=zeroes_nan,
         )
         return Match(self.nodes, self.inputs, recipe)
 
     def _shape(self, value: ir.Value | None, facts: Facts | None = None) -> Shape:
         return (facts or self.promised).shape(value) or _fail()
+
+    def _unfolded(self, value: ir.Value | None) -> Shape:
+        shape = self._shape(value)
+        if not self.folded or len(shape) != 3:
+            return shape
+        return (divide_exactly(shape[0], self.heads) or _fail(), self.heads, *shape[1:])
+
+    def _mask_shape(self, mask: ir.Value) -> Shape:
+        shape = self.promised.shape(mask)
+        return _fail() if shape is None else shape
+
+    def _folds_heads(self, reshape: ir.Node) -> bool:
+        """Whether a Reshape only joins the batch and head axes, or parts them."""
+        values = (reshape.inputs[0], reshape.outputs[0])
+        before, after = (self._shape(value, self.editor.facts) for value in values)
+        same = self._unfolded(values[0]) == self._unfolded(values[1])
+        return self.folded and same and before[-2:] == after[-2:]
 
     def _input(self, value: ir.Value | None) -> int:
         self.inputs.append(value or _fail())
@@ -131,7 +160,7 @@ class Matcher:
 
     def _path_to_product(self, value: ir.Value | None, budget: int) -> list[ir.Node] | None:
         """The nodes from a MatMul to `value`."""
-        node = self._private(value, "Add", "Cast", "Div", "MatMul", "Mul", "Where")
+        node = self._private(value, "Add", "Cast", "Div", "MatMul", "Mul", "Reshape", "Where")
         if node is None or not budget or self.editor.facts.dtype(value) not in _FLOATS:
             return None
         if node.op_type == "MatMul":
@@ -146,7 +175,7 @@ class Matcher:
         dtype, steps = facts.dtype(scores), list[MaskStep]()
         for node in path:
             others = [value for value in node.inputs if value is not scores]
-            if node.op_type == "Cast":
+            if node.op_type in ("Cast", "Reshape"):
                 _require(facts.dtype(node.outputs[0]) in (dtype, ir.DataType.FLOAT))
             elif node.op_type in ("Mul", "Div"):
                 operand, factor = self._scaling(node) or _fail()
@@ -154,6 +183,7 @@ class Matcher:
                 self.scale *= factor
                 steps += [MaskStep("scale", number=factor)] if steps else []
             else:
+                _require(len(self._shape(scores)) == len(self._unfolded(node.outputs[0])))
                 self.masks.append(others[0] or _fail())
                 if node.op_type == "Add":
                     _require(facts.dtype(others[0]) == dtype)
@@ -181,39 +211,46 @@ class Matcher:
                 _require(editor.producer(test.outputs[0], "IsNaN") is test)
                 nodes, zeroes_nan = nodes + users, True
             else:
-                nodes.append(self._next(nodes[-1], "Cast", "MatMul") or _fail())
-                dtype = editor.facts.dtype(nodes[-1].outputs[0])
-                _require(dtype in _FLOATS)
+                nodes.append(self._next(nodes[-1], "Cast", "MatMul", "Reshape") or _fail())
+                _require(editor.facts.dtype(nodes[-1].outputs[0]) in _FLOATS)
         result = editor.facts.dtype(nodes[-1].outputs[0])
         types = {editor.facts.dtype(node.outputs[0]) for node in nodes}
         _require(types <= {result, ir.DataType.FLOAT, ir.DataType.BOOL})
         _require(nodes[-1].op_type == "MatMul")
         return nodes[1:], zeroes_nan
 
-    def _operand(
-        self, value: ir.Value | None, layout: str, heads: int, scaled: bool = True
-    ) -> Operand:
+    def _operand(self, value: ir.Value | None, layout: str, scaled: bool = True) -> Operand:
         """Follows an operand back through transposes, scales and the split into heads."""
-        own: Dim = self._shape(value)[1] if "h" in layout else 1
-        _require(own in (1, heads))
+        own = self._unfolded(value)[1] if "h" in layout else 1
+        _require(own in (1, self.heads))
         taken = []
         for _ in range(MAX_STEPS):
-            node = self._private(value, "Transpose", *(("Div", "Mul") if scaled else ()))
-            if node and (perm := attribute(node, "perm")):
+            node = self._private(value, "Div", "Mul", "Reshape", "Transpose")
+            if node is None:
+                break
+            perm = list(attribute(node, "perm", ()))
+            if perm and len(perm) < len(layout):
+                _require(perm[0] == 0)
+                perm = [0, *(axis + 1 for axis in perm)]
+            if perm:
                 value = node.inputs[0]
-                layout = "".join(layout[list(perm).index(axis)] for axis in range(len(perm)))
-            elif node and node.op_type != "Transpose" and (scaling := self._scaling(node)):
+                layout = "".join(layout[perm.index(axis)] for axis in range(len(perm)))
+            elif node.op_type == "Reshape" and len(self._shape(value)) < len(layout):
+                _require(self._folds_heads(node))
+                value = node.inputs[0]
+            elif scaled and node.op_type in ("Div", "Mul") and (scaling := self._scaling(node)):
                 value = scaling[0]
                 self.scale *= scaling[1]
             else:
                 break
             taken.append(node)
+        _require(len(self._shape(value)) == len(layout))
         split = self._private(value, "Reshape")
         if split and layout == "bshd" and self._splits_heads(split):
             value, layout = split.inputs[0], "bse"
             taken.append(split)
         self.nodes += reversed(taken)
-        return Operand(self._input(value), "bse" if layout == "bsd" else layout, own != heads)
+        return Operand(self._input(value), "bse" if layout == "bsd" else layout, own != self.heads)
 
     def _splits_heads(self, reshape: ir.Node) -> bool:
         values = (reshape.inputs[0], reshape.outputs[0])
@@ -243,55 +280,10 @@ class Matcher:
                 return "bse"
         return layout
 
-    def _mask_axes(self, scores: Shape) -> str:
-        shapes = [self.promised.shape(mask) or () for mask in self.masks]
-        names, axes = "bhst" if len(scores) == 4 else "bst", ""
-        for axis in range(-max(map(len, shapes), default=0), 0):
-            dims = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-            axes += names[axis] if scores[axis] in dims else "?" if dims else "1"
-        return axes
 
-    def _is_finite_mask(self, steps: list[MaskStep]) -> bool:
-        if len(steps) != 1:
-            return not steps  # Two of the lowest finite numbers add up to minus infinity.
-        if steps[0].kind == "add":
-            return self._is_finite(self.masks[0], 12)
-        return math.isfinite(steps[0].number)
-
-    def _is_finite(self, value: ir.Value | None, budget: int) -> bool:
-        """Whether a mask is made of finite constants and of flags, which are taken to be 0 or 1."""
-        facts = self.editor.facts
-        if facts.dtype(value) not in _FLOATS:
-            return facts.dtype(value) is not None
-        if (array := facts.constant(value)) is not None:
-            return bool(np.isfinite(array).all())
-        node = value.producer() if value and budget else None
-        if node is None or node.domain != "":
-            return False
-        if is_op(node, "Where"):
-            return all(self._is_finite(operand, budget - 1) for operand in node.inputs[1:])
-        if is_op(node, "Mul"):
-            return any(
-                self._is_flag(a) and self._is_finite(b, budget - 1)
-                for a, b in (node.inputs, node.inputs[::-1])
-            )
-        moves = node.op_type in _MOVES and self._is_finite(node.inputs[0], budget - 1)
-        return moves or self._is_flag(value)
-
-    def _is_flag(self, value: ir.Value | None) -> bool:
-        """Whether this is a cast integer or boolean, or 1 minus that."""
-        for _ in range(MAX_STEPS):
-            node = self.editor.producer(value, "Cast", "Sub", *_MOVES)
-            if node is None or (is_op(node, "Sub") and self._constant(node.inputs[0]) != [1]):
-                return False
-            value = node.inputs[is_op(node, "Sub")]
-            if self.editor.facts.dtype(value) not in _FLOATS:
-                return True
-        return False
-
-    def _constant(self, value: ir.Value | None) -> list[float] | None:
-        array = self.editor.facts.constant(value)
-        return None if array is None else array.ravel().tolist()
+def _number_of(shape: Shape) -> int:
+    """The last dimension, which has to be a constant."""
+    return shape[-1] if shape and isinstance(shape[-1], int) and shape[-1] > 0 else _fail()
 
 
 def _require(condition: bool) -> None:

@@ -30,7 +30,7 @@ def merge_projections(
 def _projection(editor: Editor, operand: ir.Value) -> ir.Node | None:
     """The nearest MatMul by a constant before `operand`."""
     pending: deque[ir.Value | None] = deque([operand])
-    seen = set()
+    seen: set[ir.Node] = set()
     while pending and len(seen) < MAX_DISTANCE:
         value = pending.popleft()
         node = None if value is None else value.producer()
@@ -101,7 +101,7 @@ def _join(editor: Editor, tensors: list[ir.TensorProtocol]) -> ir.Value:
     shape = ir.Shape([*rows, sum(tensor.shape.numpy()[-1] for tensor in tensors)])
     name = editor.names.fresh(f"{tensors[0].name or 'weight'}_merged")
 
-    def load() -> ir.Tensor:
+    def load() -> ir.TensorProtocol:
         return ir.Tensor(np.concatenate([read(tensor) for tensor in tensors], axis=-1), name=name)
 
     return editor.store(ir.LazyTensor(load, tensors[0].dtype, shape, name=name), name)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxfuse.custom_ops.functions import metadata_of
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Operand, Recipe
 
 # The fused CUDA kernels multiply the masked scores by log2(e), which overflows at the lowest
@@ -25,10 +26,9 @@ def swap_attention(function: onnx.FunctionProto, provider: str) -> onnx.Function
     None if it is no Attention function, or if the swap would not pay or is not sure to be right.
     The result imports the domain com.microsoft, and runs on either provider.
     """
-    recorded = [entry.value for entry in function.metadata_props if entry.key == ATTENTION_KEY]
     opsets = [entry.version for entry in function.opset_import if entry.domain == ""]
     try:
-        recipe = Recipe.from_json(recorded[0])
+        recipe = Recipe.from_json(metadata_of(function)[ATTENTION_KEY])
         if not (_is_expressible(recipe) and _pays(recipe, provider)):
             return None
         body = _Body(recipe, function.input, opsets[0])
@@ -59,7 +59,7 @@ def _is_expressible(recipe: Recipe) -> bool:
 
 def _pays(recipe: Recipe, provider: str) -> bool:
     if provider == "cpu":
-        return True
+        return True  # Whole MiniLM, GPT-2 and T5 models ran level or faster with it on two cores.
     # The fused kernel loads a mask's rows in whole vectors, but is chosen by the number of rows
     # and not by their length. With more keys than queries it could read them misaligned.
     return (

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 from collections.abc import Collection
 
 import onnx_ir as ir
 
-from onnxfuse.patterns.attention.match import Match, Matcher, NoMatch
+from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
+from onnxfuse.patterns.attention.match import Match, find_attention
 from onnxfuse.patterns.attention.projections import merge_projections
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY
 from onnxfuse.patterns.cleanup.editor import (
-    OWN_DOMAIN,
     Editor,
     Names,
     detach,
@@ -27,7 +26,7 @@ from onnxfuse.patterns.facts import infer
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
 
 
-def wrap_all(model: ir.Model, keep: Collection[str]) -> list[ir.Function]:
+def wrap_all(model: ir.Model, keep: Collection[str], merge: bool) -> list[ir.Function]:
     candidates = [
         (root, graph, softmaxes)
         for root in editable_roots(model)
@@ -45,15 +44,14 @@ def wrap_all(model: ir.Model, keep: Collection[str]) -> list[ir.Function]:
         calls = []
         for softmax in softmaxes:
             # Below opset 9 a body can hold no integer constant.
-            if editor.opset >= 9 and editor.producer(softmax.outputs[0], "Softmax"):
-                with contextlib.suppress(NoMatch):
-                    match = Matcher(editor, promised).match(softmax)
-                    result = match.nodes[-1].outputs[0]
-                    call = _wrap(editor, match, functions)
-                    facts.copy(result, call.outputs[0])
-                    promised.copy(result, call.outputs[0])
-                    calls.append((call, match.recipe))
-        for call, recipe in calls:
+            usable = editor.opset >= 9 and editor.producer(softmax.outputs[0], "Softmax")
+            if usable and (match := find_attention(editor, promised, softmax)):
+                result = match.nodes[-1].outputs[0]
+                call = _wrap(editor, match, functions)
+                facts.copy(result, call.outputs[0])
+                promised.copy(result, call.outputs[0])
+                calls.append((call, match.recipe))
+        for call, recipe in calls if merge else ():
             operands = [call.inputs[x.input] for x in (recipe.query, recipe.key, recipe.value)]
             merge_projections(editor, [value for value in operands if value], order)
         if calls:
@@ -69,18 +67,20 @@ def _wrap(editor: Editor, match: Match, functions: dict[bytes, ir.Function]) -> 
         function.name = next(
             name
             for name in itertools.chain(["Attention"], numbered)
-            if (OWN_DOMAIN, name, "") not in editor.model.functions and name != "Attention_1"
+            if (DRAFT_DOMAIN, name, "") not in editor.model.functions and name != "Attention_1"
         )
         functions[identity] = editor.model.functions[function.identifier()] = function
-    editor.model.opset_imports[OWN_DOMAIN] = editor.root.opset_imports[OWN_DOMAIN] = 1
+    editor.model.opset_imports[DRAFT_DOMAIN] = editor.root.opset_imports[DRAFT_DOMAIN] = 1
 
     last = match.nodes[-1]
     old = last.outputs[0]
     new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
     new.metadata_props.update(old.metadata_props)
     name = functions[identity].name
-    call = ir.node(name, arguments, domain=OWN_DOMAIN, outputs=[new], name=editor.names.fresh(name))
-    call.metadata_props["onnxfuse.replaced"] = json.dumps(replaced, separators=(",", ":"))
+    call = ir.node(
+        name, arguments, domain=DRAFT_DOMAIN, outputs=[new], name=editor.names.fresh(name)
+    )
+    call.metadata_props[REPLACED_KEY] = json.dumps(replaced, separators=(",", ":"))
     editor.graph.insert_before(last, call)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     for node in reversed(match.nodes):
@@ -122,7 +122,7 @@ def _outline(
         replaced.append((node.name or "", [node.outputs[0].name or ""]))
 
     body = ir.Graph(parameters, nodes[-1].outputs, nodes=nodes, opset_imports={"": editor.opset})
-    function = ir.Function(OWN_DOMAIN, "Attention", graph=body, attributes=[])
-    function.metadata_props["onnxfuse.providers"] = ""
+    function = ir.Function(DRAFT_DOMAIN, "Attention", graph=body, attributes=[])
+    function.metadata_props[PROVIDERS_KEY] = ""
     function.metadata_props[ATTENTION_KEY] = match.recipe.to_json()
     return function, arguments, replaced

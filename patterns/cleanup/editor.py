@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.custom_ops.functions import DRAFT_DOMAIN
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.facts.info import Array, of_tensor
-
-OWN_DOMAIN = "ai.onnxfuse"
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -37,7 +36,7 @@ def editable_roots(model: ir.Model) -> list[ir.Graph]:
     return [model.graph] + [
         function.graph
         for function in model.functions.values()
-        if not function.domain.startswith(OWN_DOMAIN) and function.opset_imports.get("", 0) >= 9
+        if not function.domain.startswith(DRAFT_DOMAIN) and function.opset_imports.get("", 0) >= 9
     ]
 
 
@@ -155,7 +154,7 @@ class Editor:
             value.const_value = tensor
             listed = self.model.ir_version < 4  # Then every initializer is also an input.
             if listed:
-                value.dtype, value.shape = tensor.dtype, tensor.shape
+                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
                 self.root.inputs.append(value)
             (self.root if listed else self.graph).register_initializer(value)
         self.facts.record(value, of_tensor(tensor))

@@ -64,10 +64,12 @@ def clean(model: ir.Model, *, keep: Collection[str] = ()) -> Counter[str]:
             for graph in reversed(list(graphs_within(root))):
                 counts["unproven shape dropped"] += _drop_stale_shapes(graph, facts)
                 _sweep(Editor(model, root, graph, facts, names, keep), changes)
+        # Even a sweep that changes nothing leaves the constants that it only compared with.
+        dead = sum(_drop_dead(model, root, keep) for root in roots)
         if not changes:
             break
         counts.update(changes)
-        counts["dead node dropped"] += sum(_drop_dead(model, root, keep) for root in roots)
+        counts["dead node dropped"] += dead
     return +counts
 
 

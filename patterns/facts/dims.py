@@ -196,6 +196,7 @@ class Symbols:
         self.count = 0
         self.doubted_zero = False  # Something was left unproven because a dimension may be zero,
         self.learnt_late = False  # and after that, one was found not to be.
+        self.nonzero: set[Dim] = set()  # Sums. A lone atom has its own lower bound.
         self._known: dict[Hashable, Polynomial] = {}
 
     def fresh(
@@ -214,10 +215,6 @@ class Symbols:
             self._known[key] = self.fresh(example, low, kind, arguments)
         return resolve(self._known[key])
 
-    def forget(self) -> None:
-        """Starts anew, with the atoms made so far and all that is known of them."""
-        self._known.clear()
-
     def equate(self, a: Dim, b: Dim) -> None:
         """Records that two dimensions are equal in every run that succeeds."""
         difference = resolve(a) - resolve(b)
@@ -229,10 +226,15 @@ class Symbols:
             value = divide_exactly(Polynomial({(newest,): 1}) * scale - difference, scale)
             # Keep the atom when its sign is known and that of its replacement is not.
             if value is not None and low(value) >= min(newest.low, 0):
+                if low(value) > 0:
+                    self.exclude_zero(Polynomial({(newest,): 1}))
                 newest.equals = value
 
     def exclude_zero(self, dim: Dim) -> None:
         """Records that a dimension is not zero in any run that succeeds."""
+        if len(terms_of(dim)) > 1 and dim not in self.nonzero:
+            self.nonzero.add(dim)
+            self.learnt_late |= self.doubted_zero
         for factor in (dim, *_factors(dim)):
             if isinstance(factor, Polynomial) and len(factor.terms) == 1:
                 for atom in factor.atoms:

@@ -44,7 +44,8 @@ class Facts:
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The contents of a constant of at most 1,024 elements. Do not write to it."""
-        return self._info(value).array
+        info = self._info(value)
+        return info.array if info.constant or info.from_shapes else None
 
     def is_constant(self, value: ir.Value | None) -> bool:
         """Whether it is a constant of any size, or one that ONNX Runtime computes at load."""

@@ -29,7 +29,12 @@ def _same(site: Site) -> Shape:
 def _elementwise(site: Site) -> Shape:
     shape = site.shape()
     for index in range(1, len(site.inputs)):
-        shape = broadcast(site.symbols, shape, site.shape(index))
+        other = site.shape(index)
+        for a, b in zip(shape[::-1], other[::-1], strict=False) if site.always_runs else ():
+            for fixed, dim in ((a, b), (b, a)):
+                if isinstance(fixed, int) and fixed > 1 and not isinstance(dim, int):
+                    site.symbols.exclude_zero(dim)  # Only 1 and n broadcast against n.
+        shape = broadcast(site.symbols, shape, other)
     return shape
 
 

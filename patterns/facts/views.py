@@ -36,8 +36,9 @@ def reshape(site: Site) -> Shape:
             if axis >= len(source) or (-1 in wanted and zero_implies_zero(dim, source[axis])):
                 site.symbols.exclude_zero(dim)
     for axis, dim in enumerate(wanted):
+        may_copy = copies and dim not in site.symbols.nonzero
         if isinstance(dim, Polynomial) and (
-            (signed and low(dim) < 0) or (copies and not _zero_is_zero(axis, wanted, source))
+            (signed and low(dim) < 0) or (may_copy and not _zero_is_zero(axis, wanted, source))
         ):
             site.symbols.doubted_zero = True
             guess = example(dim) if example(dim) > 0 else 1
@@ -57,14 +58,9 @@ def _zero_is_zero(axis: int, target: Shape, source: Shape) -> bool:
     dim = target[axis]
     if axis >= len(source) or zero_implies_zero(dim, source[axis]):
         return True
-    # A copy would give elements to an empty tensor, and fail. The exception is a run in which a
-    # second, unrelated entry is 0 as well; that one is not accounted for.
-    atoms = set(dim.atoms) if isinstance(dim, Polynomial) else set()
+    # Otherwise a copy must fail, by giving elements to an empty tensor.
     others = target[:axis] + target[axis + 1 :]
-    return zero_implies_zero(dim, product(source)) and all(
-        other > 0 if isinstance(other, int) else low(other) > 0 or atoms.isdisjoint(other.atoms)
-        for other in others
-    )
+    return zero_implies_zero(dim, product(source)) and all(low(other) > 0 for other in others)
 
 
 def flatten(site: Site) -> Shape:

@@ -59,7 +59,6 @@ class Walk:
         graph = self.model.graph
         inputs = [self._declared(value) for value in graph.inputs]
         for _ in range(2):
-            self.symbols.forget()
             self.in_functions, self.called_nodes = {}, 0
             scope = Scope(self.model.opset_imports)
             self.graph(graph, scope, inputs)

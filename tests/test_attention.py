@@ -1,0 +1,260 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from onnxfuse.patterns.attention import fuse_attention, swap_attention
+from onnxfuse.patterns.cleanup import clean
+from support import assert_close, normal, op_types, parse, random_feeds, truth
+
+HEADS = """
+    q4 = Reshape(q3, split)  q = Transpose<perm = [0, 2, 1, 3]>(q4)
+    k4 = Reshape(k3, split)  k = Transpose<perm = [0, 2, 3, 1]>(k4)
+    v4 = Reshape(v3, split)  v = Transpose<perm = [0, 2, 1, 3]>(v4)"""
+JOIN = "o = MatMul(p, v)  t = Transpose<perm = [0, 2, 1, 3]>(o)  y = Reshape(t, join)"
+SCORES = "r = MatMul(q, k)  s = Mul(r, scale)"
+SOFTMAX = "p = Softmax<axis = 3>(m)"
+GUARDED = "e = Softmax<axis = 3>(m)  nan = IsNaN(e)  p = Where(nan, zero, e)"
+
+
+def model_of(inputs, body, dtype=np.float32, opset=18, **weights):
+    name = "float16" if dtype == np.float16 else "float"
+    numbers = {"scale": 0.35, "zero": 0, "one": 1, "lowest": np.finfo(dtype).min, "never": -np.inf}
+    numbers = {key: np.asarray(value, dtype) for key, value in (numbers | weights).items()}
+    text = f"g ({inputs}) => (float[] y) {{ {body} }}".replace("float[", f"{name}[")
+    return parse(text, opset, split=[0, 0, 2, 8], join=[0, 0, 16], **numbers)
+
+
+def self_attention(mask, middle, **options):
+    projections = "q3 = Neg(x)  k3 = Tanh(x)  v3 = Abs(x)"
+    return model_of(f"float[B,S,16] x{mask}", f"{projections} {HEADS} {middle} {JOIN}", **options)
+
+
+def fused(proto, **options):
+    model = ir.from_proto(onnx.ModelProto.FromString(proto.SerializeToString()))
+    clean(model, **options)
+    fuse_attention(model, **options)
+    assert not clean(model, **options)
+    assert not fuse_attention(model, **options)
+    return ir.to_proto(model)
+
+
+def check(model, feeds, providers=("cpu", "cuda")):
+    """The body and each swap answer as the original. Both swaps run on the CPU."""
+    result, expected = fused(model), truth(model, feeds)
+    assert "Softmax" not in op_types(result)
+    assert_close(truth(result, feeds), expected)
+    (function,) = result.functions
+    swaps = {provider: swap_attention(function, provider) for provider in ("cpu", "cuda")}
+    assert tuple(provider for provider in swaps if swaps[provider]) == providers
+    for provider in providers:
+        assert "MultiHeadAttention" in [node.op_type for node in swaps[provider].node]
+        result.functions[0].CopyFrom(swaps[provider])
+        assert_close(truth(result, feeds), expected)
+    return result
+
+
+def feeds_with_an_empty_row(model, **sizes):
+    feeds = random_feeds(model, **{"B": 3, "S": 5} | sizes)
+    feeds["mask"][0] = False
+    return feeds
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "r = MatMul(q, k)  m = Div(r, scale)",
+        "a = Mul(scale, q)  m = MatMul(a, k)",
+        "a = Mul(q, scale)  b = Mul(k, scale)  m = MatMul(a, b)",
+        "m = MatMul(q, k)",
+    ],
+)
+@pytest.mark.parametrize("opset", [11, 18])
+def test_the_scale_may_be_anywhere(scores, opset):
+    model = self_attention("", f"{scores} {SOFTMAX}", opset=opset)
+    result = check(model, random_feeds(model, B=3, S=5))
+    assert op_types(result) == ["Neg", "Tanh", "Abs", "Attention"]
+
+
+@pytest.mark.parametrize("shape", ["B,1,1,S", "B,1,S,S", "B,2,S,S", "S,S", "B,1,S,1", "B,1,1,T"])
+@pytest.mark.parametrize(
+    "masking",
+    [
+        f"bias = Where(mask, zero, lowest)  m = Add(s, bias) {SOFTMAX}",
+        f"bias = Where(mask, zero, never)  m = Add(bias, s) {SOFTMAX}",
+        f"bias = Where(mask, zero, never)  m = Add(s, bias) {GUARDED}",
+        f"m = Where(mask, s, lowest) {SOFTMAX}",
+        f"hide = Not(mask)  m = Where(hide, never, s) {GUARDED}",
+        f"f = Where(mask, s, lowest)  g = Add(f, lowest)  m = Mul(g, scale) {SOFTMAX}",
+    ],
+)
+def test_masks_and_fully_masked_rows(shape, masking):
+    model = self_attention(f", bool[{shape}] mask", f"{SCORES} {masking}")
+    check(model, feeds_with_an_empty_row(model, T=5))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_types_and_opsets(dtype, opset):
+    middle = f"{SCORES} bias = Where(mask, zero, never)  m = Add(s, bias) {GUARDED}"
+    model = self_attention(", bool[B,1,1,S] mask", middle, dtype=dtype, opset=opset)
+    check(model, feeds_with_an_empty_row(model))
+
+
+@pytest.mark.parametrize("sizes", [{"B": 0, "S": 5}, {"B": 2, "S": 0}, {"B": 1, "S": 1}])
+@pytest.mark.parametrize("middle", ["m = MatMul(q, k)", f"{SCORES} m = Add(s, mask)"])
+def test_empty_and_tiny_inputs(sizes, middle):
+    model = self_attention(", float[B,1,1,S] mask", f"{middle} {SOFTMAX}")
+    check(model, random_feeds(model, **sizes))
+
+
+def test_one_mask_may_serve_the_whole_batch():
+    model = self_attention(", float[B,1,1,S] mask", f"{SCORES} m = Add(s, mask) {SOFTMAX}")
+    check(model, {"x": normal(3, 5, 16), "mask": normal(1, 1, 1, 5)})
+
+
+def test_a_fill_that_adding_cannot_imitate_is_not_swapped():
+    middle = f"{SCORES} m = Where(mask, s, mild) {SOFTMAX}"
+    model = self_attention(", bool[B,1,1,S] mask", middle, mild=-2)
+    check(model, feeds_with_an_empty_row(model), providers=())
+
+
+@pytest.mark.parametrize("shared", [1, 2])
+def test_a_cache_and_a_shared_head(shared):
+    model = model_of(
+        f"float[B,2,S,8] q, float[B,{shared},S,8] new, float[B,{shared},P,8] past, float[S,T] mask",
+        f"""v = Concat<axis = 2>(past, new)  k = Transpose<perm = [0, 1, 3, 2]>(v)
+        {SCORES} m = Add(s, mask) {SOFTMAX} {JOIN}""",
+    )
+    check(model, random_feeds(model, B=2, S=3, P=4, T=7), providers=("cpu",))
+
+
+def test_one_head_without_an_axis():
+    model = model_of(
+        "float[B,S,8] q, bool[B,1,S] mask",
+        f"""k = Transpose<perm = [0, 2, 1]>(q)  {SCORES}  m = Where(mask, s, never)
+        p = Softmax(m)  y = MatMul(p, q)""",
+    )
+    check(model, feeds_with_an_empty_row(model))
+
+
+def test_heads_folded_into_the_batch():
+    model = model_of(
+        "float[3,2,5,8] x, float[3,1,5,5] mask",
+        f"""flat = Constant<value_ints = [6, 5, -1]>()  full = Constant<value_ints = [3, 2, 5, -1]>()
+        a = Neg(x)  b = Tanh(x)  q = Reshape(a, flat)  k3 = Reshape(b, flat)  c = Abs(x)
+        v = Reshape(c, flat)  k = Transpose<perm = [0, 2, 1]>(k3)  {SCORES}
+        s4 = Reshape(s, full)  m4 = Add(s4, mask)  m = Reshape(m4, flat)  p = Softmax(m)
+        o = MatMul(p, v)  o4 = Reshape(o, full)
+        t = Transpose<perm = [0, 2, 1, 3]>(o4)  y = Reshape(t, join)""",
+    )
+    assert op_types(check(model, random_feeds(model))) == ["Neg", "Tanh", "Abs", "Attention"]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "m = MatMul(q, k)  p = Softmax<axis = 2>(m)",
+        "m = MatMul(q, k)  e = Softmax(m)  p = Mul(e, e)",
+        "r = MatMul(q, k)  m = Tanh(r)  p = Softmax(m)",
+        "r = MatMul(q, k)  m = Div(scale, r)  p = Softmax(m)",
+        "r = MatMul(q, k)  m = Add(r, r)  p = Softmax(m)",
+    ],
+)
+def test_lookalikes_are_left(middle):
+    assert not fused(self_attention("", middle)).functions
+
+
+def test_kept_weights_of_the_softmax_stay_visible():
+    assert not fused(self_attention("", f"m = MatMul(q, k) {SOFTMAX}"), keep=["p"]).functions
+
+
+def projected(weights, bias):
+    products = " ".join(
+        f"{n}0 = MatMul(x, {w})  {n}3 = Add(b{n}, {n}0)" if bias else f"{n}3 = MatMul(x, {w})"
+        for n, w in zip("qkv", weights, strict=True)
+    )
+    arrays = {name: normal(12, 16, seed=i) / 4 for i, name in enumerate(["wq", "wk", "wv"])}
+    arrays |= {name: normal(16, seed=i) for i, name in enumerate(["bq", "bk", "bv"])}
+    body = f"{products} {HEADS} m = MatMul(q, k) {SOFTMAX} {JOIN}"
+    return model_of("float[B,S,12] x", body, **arrays)
+
+
+@pytest.mark.parametrize(
+    ("weights", "bias", "left"),
+    [
+        (["wq", "wk", "wv"], True, "MatMul Add Split"),
+        (["wq", "wk", "wv"], False, "MatMul Split"),
+        (["wq", "wq", "wq"], True, "MatMul Add Add Add"),
+    ],
+)
+def test_projections_merge_with_their_biases(weights, bias, left):
+    model = projected(weights, bias)
+    result = check(model, random_feeds(model, B=2, S=5))
+
+    assert op_types(result) == [*left.split(), "Attention"]
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_an_overridable_or_shared_weight_is_not_merged(side):
+    model = projected(["wq", "wk", "wv"], bias=False)
+    getattr(model.graph, side).append(onnx.helper.make_tensor_value_info("wk", 1, [12, 16]))
+    result = check(model, random_feeds(model, B=2, S=5))
+
+    assert op_types(result).count("MatMul") == 2
+
+
+def test_the_call_names_what_it_replaced():
+    result = fused(self_attention("", f"{SCORES} p = Softmax(s)"))
+
+    (entry,) = result.graph.node[-1].metadata_props
+    replaced = json.loads(entry.value)
+    assert [entry is None for entry in replaced] == [
+        node.op_type == "Constant" for node in result.functions[0].node
+    ]
+    assert [entry[1] for entry in replaced if entry][-4:] == [["p"], ["o"], ["t"], ["y"]]
+
+
+@pytest.mark.parametrize("recipe", ["", "[]", "{}", '{"query": 1}'])
+def test_a_damaged_recipe_is_not_swapped(recipe):
+    (function,) = fused(self_attention("", f"m = MatMul(q, k) {SOFTMAX}")).functions
+    function.metadata_props[-1].value = function.metadata_props[0].value = recipe
+
+    assert swap_attention(function, "cpu") is None
+
+
+def test_weights_on_disk_are_not_read_until_the_model_is_saved(tmp_path):
+    wide = {name: normal(80, 16, seed=i) / 9 for i, name in enumerate(["wq", "wk", "wv"])}
+    products = " ".join(f"{n}3 = MatMul(x, w{n})" for n in "qkv")
+    body = f"{products} {HEADS} m = MatMul(q, k) {SOFTMAX} {JOIN}"
+    proto = model_of("float[B,S,80] x", body, **wide)
+    ir.save(ir.from_proto(proto), tmp_path / "model.onnx", external_data="weights")
+    model = ir.load(tmp_path / "model.onnx")
+
+    (tmp_path / "weights").rename(tmp_path / "hidden")
+    clean(model)
+    fuse_attention(model)
+    (tmp_path / "hidden").rename(tmp_path / "weights")
+
+    result, feeds = ir.to_proto(model), random_feeds(proto, B=2, S=3)
+    assert op_types(result) == ["MatMul", "Split", "Attention"]
+    assert_close(truth(result, feeds), truth(proto, feeds))
+
+
+def test_attention_in_a_branch_and_layers_that_share_a_function():
+    def layer(x, y):
+        return f"""k{y} = Transpose<perm = [0, 2, 1]>({x})  s{y} = MatMul({x}, k{y})
+            p{y} = Softmax(s{y})  {y} = MatMul(p{y}, {x})"""
+
+    model = model_of(
+        "float[B,S,8] x, bool c",
+        f"""{layer("x", "h")} y = If(c) <
+            then_branch = a () => (float[] z) {{ {layer("h", "z")} }},
+            else_branch = b () => (float[] n) {{ n = Neg(h) }}>""",
+    )
+    result = check(model, {"x": normal(2, 3, 8), "c": np.array(True)})
+
+    branches = {attribute.name: attribute.g for attribute in result.graph.node[1].attribute}
+    assert [node.op_type for node in branches["then_branch"].node] == ["Attention"]
