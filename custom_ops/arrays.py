@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import array
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from onnxfuse.custom_ops.body import Body
 from onnxfuse.custom_ops.host import arrays
@@ -16,6 +16,8 @@ from onnxfuse.custom_ops.native.data import pack
 from onnxfuse.custom_ops.native.translate import symbol_of
 from onnxfuse.custom_ops.target import Target
 
+Launch: TypeAlias = Callable[[Sequence[int], int, int], None]
+"""Takes each operand's address, a GPU's ordinal and a stream."""
 _Run = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -37,8 +39,22 @@ class ArrayKernel:
         Their types must be the body's, their strides whole elements, and on a GPU their addresses
         aligned to an element. An output may share memory with an input only element for element.
         """
-        words = array.array("q", (device, stream))
-        for address, operand in operands:
-            words.extend((address, operand.ndim, *operand.shape, *operand.strides))
-        if problem := self._run(self._program, words.buffer_info()[0]):
-            raise ValueError(problem.decode())
+        launch = self.bind([(operand.shape, operand.strides) for _, operand in operands])
+        launch([address for address, _ in operands], device, stream)
+
+    def bind(self, layouts: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Launch:
+        """The same call for fixed shapes and strides, which costs less each time."""
+        template, slots = array.array("q", (0, 0)), []
+        for shape, strides in layouts:
+            slots.append(len(template))
+            template.extend((0, len(shape), *shape, *strides))
+
+        def launch(addresses: Sequence[int], device: int, stream: int) -> None:
+            words = template[:]
+            words[0], words[1] = device, stream
+            for position, slot in enumerate(slots):
+                words[slot] = addresses[position]
+            if problem := self._run(self._program, words.buffer_info()[0]):
+                raise ValueError(problem.decode())
+
+        return launch

@@ -78,10 +78,10 @@ _FORMATS = {
 # (log(1 + e) - e) / e^2 on [0, 1]: 3e-8.
 _LOG1P = (-0.49999648, 0.3332133, -0.24857217, 0.19153848, -0.13754188, 0.07920883, -0.0300683,
           0.0053654225)
-# atanh(erf(x)) / x - 1 in x^2, for |x| <= 4: 1e-7, and a third of that below 0.8, where tanh's own
-# error is largest. It keeps rising beyond 4, so it needs no clamp.
-_ERF = (0.1283792, 0.102771215, -0.00020040658, -0.0006087839, 8.1548766e-05, -4.073819e-06,
-        -5.0615515e-08, 8.523967e-09)
+# atanh(erf(x)) / x - 1 in x^2, for |x| <= 4: 2e-8, weighted by max(1.2, |x|) for Gelu's sake. With
+# fewer terms Gelu's tail is worse than ONNX Runtime's. It keeps rising beyond 4, so needs no clamp.
+_ERF = (0.12837918, 0.10277193, -0.00020533263, -0.0005977041, 7.125951e-05, 5.2234174e-07,
+        -1.1076362e-06, 1.3391671e-07, -7.088022e-09, 1.4505203e-10)
 # (f(x) - x) / x^3 in x^2.
 _SIN = (-0.16666655, 0.008332954, -0.00019801334, 2.5876568e-06)  # |x| <= 1.66: 2e-8
 _TAN = (0.33332944, 0.13344114, 0.05298796, 0.02588258, 0.0008809445, 0.01065883)  # 0.83: 4e-8

@@ -53,7 +53,7 @@ def relu(x: Expr) -> Expr:
 
 @op("PRelu", dtypes=NUMBERS)
 def prelu(x: Expr, slope: Expr) -> Expr:
-    return where(x > 0, x, x * slope)
+    return where(x >= 0, x, x * slope)
 
 
 @op("LeakyRelu")
