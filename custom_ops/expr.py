@@ -61,6 +61,9 @@ class Expr:
     def __rtruediv__(self, other: Number) -> Expr:
         return _binary("div", other, self)
 
+    def __pow__(self, other: Number) -> Expr:
+        return function("pow", self, other)
+
     def __and__(self, other: Number) -> Expr:
         return _binary("and", self, other)
 

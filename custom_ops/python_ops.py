@@ -70,6 +70,14 @@ def signature_of(function: Callable[..., Any]) -> Signature:
     )
 
 
+def check_names(domain: str, name: str) -> None:
+    """Raises `ValueError` unless these can name an op of a user's."""
+    if not re.fullmatch(r"(?!ai\.onnx$|ai\.onnxfuse\b)[\w.-]+", domain):
+        raise ValueError(f"an op needs a domain of your own, like 'com.example', not {domain!r}")
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise ValueError(f"{name!r} is not a name for an op")
+
+
 class PythonOp:
     """An op made by `custom_op`. Calling it calls its function."""
 
@@ -82,12 +90,7 @@ class PythonOp:
         shape: Shape | list[Shape] | None = None,
         providers: Collection[str] = (CPU, CUDA),
     ) -> None:
-        if not re.fullmatch(r"(?!ai\.onnx$|ai\.onnxfuse\b)[\w.-]+", domain):
-            raise ValueError(
-                f"an op needs a domain of your own, like 'com.example', not {domain!r}"
-            )
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise ValueError(f"{name!r} is not a name for an op")
+        check_names(domain, name)
         functools.update_wrapper(self, function, updated=())
         self.domain, self.name, self.signature = domain, name, signature_of(function)
         self._function = function

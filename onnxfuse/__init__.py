@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnxfuse.errors import OutputError as OutputError
     from onnxfuse.errors import ProviderError as ProviderError
     from onnxfuse.extending import custom_op as custom_op
+    from onnxfuse.extending import formula as formula
     from onnxfuse.patching import enabled as enabled
     from onnxfuse.pipeline import optimize as optimize
     from onnxfuse.registration import register as register
@@ -40,6 +41,7 @@ _HOMES = {
     "custom_op": "extending",
     "diff": "diffing",
     "enabled": "patching",
+    "formula": "extending",
     "optimize": "pipeline",
     "register": "registration",
     "running_regions": "registration",

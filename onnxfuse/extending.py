@@ -7,7 +7,55 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from onnxfuse.custom_ops.python_ops import PythonOp, Shape
+from onnxfuse.custom_ops.dtypes import DType
+from onnxfuse.custom_ops.expr import (
+    Expr,
+    cast,
+    ceil,
+    constant,
+    equal,
+    floor,
+    fma,
+    function,
+    is_nan,
+    maximum,
+    minimum,
+    remainder,
+    rint,
+    sqrt,
+    where,
+)
+from onnxfuse.custom_ops.python_ops import PythonOp, Shape, check_names, signature_of
+from onnxfuse.custom_ops.spelling import Formula
+from onnxfuse.custom_ops.table import Op
+from onnxfuse.custom_ops.table.activations import clamp, elu, gelu, relu, sigmoid, softplus
+
+__all__ = [
+    "DType",
+    "Expr",
+    "cast",
+    "ceil",
+    "clamp",
+    "constant",
+    "custom_op",
+    "elu",
+    "equal",
+    "floor",
+    "fma",
+    "formula",
+    "function",
+    "gelu",
+    "is_nan",
+    "maximum",
+    "minimum",
+    "relu",
+    "remainder",
+    "rint",
+    "sigmoid",
+    "softplus",
+    "sqrt",
+    "where",
+]
 
 
 def custom_op(
@@ -34,4 +82,21 @@ def custom_op(
             output, or a tuple of them, to fill in place.
         providers: Where this function runs. `op.on("cuda")` decorates another for one provider.
     """
-    return lambda function: PythonOp(function, domain, name, dtype, shape, providers)
+    return lambda given: PythonOp(given, domain, name, dtype, shape, providers)
+
+
+def formula(domain: str, name: str) -> Callable[[Callable[..., Expr]], Formula]:
+    """Makes the decorated formula an elementwise op, to pass to `optimize` in `custom_ops=[...]`.
+
+    Positional parameters get the inputs, as expressions, and those after `*` the attributes.
+    `optimize` writes the op's nodes out as standard ops and fuses them with their neighbours, so
+    the saved model needs the formula no more. Half-precision inputs arrive as float32, and the
+    result is rounded once.
+    """
+    check_names(domain, name)
+
+    def define(given: Callable[..., Expr]) -> Formula:
+        signature_of(given)  # which refuses a signature that no node can fill
+        return Formula(Op(name, given, domain=domain))
+
+    return define

@@ -49,9 +49,12 @@ def checked_ops(given: Sequence[PythonOp]) -> tuple[PythonOp, ...]:
     if not given:
         return ()
     from onnxfuse.custom_ops.python_ops import PythonOp
+    from onnxfuse.custom_ops.spelling import Formula
 
     by_name: dict[tuple[str, str], PythonOp] = {}
     for op in given if isinstance(given, Iterable) else [given]:
+        if isinstance(op, Formula):
+            raise InputError(f"{op.name} is a formula: give it to onnxfuse.optimize instead")
         if not isinstance(op, PythonOp):
             raise InputError(f"custom_ops takes ops made with onnxfuse.custom_op, not {op!r}")
         if by_name.setdefault((op.domain, op.name), op) is not op:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 import onnxfuse
-from onnxfuse import feeds, loading, saving, weights
+from onnxfuse import feeds, loading, own_ops, saving, weights
 from onnxfuse.custom_ops.functions import REPLACED_KEY, is_fused_domain
 from onnxfuse.errors import InputError, ModelError, OnnxFuseError
 from onnxfuse.providers import CPU, CUDA
@@ -40,7 +40,8 @@ class Subject:
             uses = Counter(node.name for node in graph)
             for node in graph:
                 node.name = node.name if uses[node.name] == 1 else ""
-        return cls(model, loading.name_of(source), custom_ops)
+        own_ops.apply(model, custom_ops)
+        return cls(model, loading.name_of(source), own_ops.python_ops(custom_ops))
 
     def copy(self) -> "Subject":
         return replace(self, model=loading.load(self.model))

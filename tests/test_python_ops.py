@@ -1,5 +1,6 @@
 import _thread
 import gc
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -333,6 +334,22 @@ def test_register_serves_a_plain_session_beside_regions():
 
     np.testing.assert_array_equal(run(session)[0], np.maximum(-X, 0) + 1)
     assert onnxfuse.running_regions(session) == ("Region",)
+
+
+@custom_op("my", "Op")
+def negate(x):
+    return -x
+
+
+def flip(x):
+    return -x
+
+
+@pytest.mark.parametrize("op", [negate, op_of(flip)])
+def test_ops_are_pickled_with_their_session(cpu, op):
+    session = pickle.loads(pickle.dumps(cpu.session(unary(), custom_ops=[op])))
+
+    np.testing.assert_array_equal(run(session)[0], -X)
 
 
 def test_an_op_that_refers_to_its_session_is_collected():

@@ -4,6 +4,7 @@ Everything here is written in the subset of `native.language`, and compiled once
 What differs between regions is data, a `tables.Program`.
 
     ort       the custom-op interface: inputs, outputs, errors, registration
+    callouts  an op that is a Python function
     shapes    works out every shape, and checks it
     boxes     cuts the work into boxes in which every operand has plain strides
     tiles     runs boxes on the CPU

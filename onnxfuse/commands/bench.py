@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onnxfuse.commands.run_options import Inputs, Json, Provider, Shape, parse_shapes
+from onnxfuse.commands.run_options import Inputs, Json, Plugin, Provider, Shape, parse_shapes
 
 
 def bench(
@@ -21,12 +21,14 @@ def bench(
         int | None, typer.Option(help="CPU threads. By default, one for each core.")
     ] = None,
     seconds: Annotated[float, typer.Option(help="How long to time for.")] = 3.0,
+    plugin: Plugin = None,
     as_json: Json = False,
 ) -> None:
     """Time a model against its fused form, or against another model."""
     shapes = parse_shapes(shape)
-    from onnxfuse import benchmarking
+    from onnxfuse import benchmarking, plugins
 
+    own = plugins.load(plugin or ())
     result = benchmarking.bench(
         a,
         b,
@@ -35,5 +37,6 @@ def bench(
         provider=provider and provider.value,
         threads=threads,
         seconds=seconds,
+        custom_ops=own.custom_ops,
     )
     typer.echo(json.dumps(result.to_dict(), indent=2) if as_json else result)

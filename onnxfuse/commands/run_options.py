@@ -28,6 +28,13 @@ Shape = Annotated[
         help="The shape of a generated input, or the size of a named dimension. May be repeated.",
     ),
 ]
+Plugin = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE.py",
+        help="Run this file, and use its ops, formulas and patterns. May be repeated.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
