@@ -1,0 +1,133 @@
+"""Compares two models: unfuse both, pair their nodes, and describe what is left over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfuse import loading, progress
+from onnxfuse.custom_ops.functions import PROVIDERS_KEY
+from onnxfuse.diffing.edits import interface_edits, node_edits
+from onnxfuse.diffing.flow import FUNCTION, Flow, Item, read_flow
+from onnxfuse.diffing.matching import match
+from onnxfuse.diffing.result import Change, Diff, ModelSummary, Node, Region, Site
+from onnxfuse.formulas import formula
+from onnxfuse.unfusing import Inlined, load_unfused, unfuse
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two models, unfused."""
+
+    source: loading.Source
+    model: ir.Model
+    calls: list[Inlined]
+    flow: Flow
+    regions: list[tuple[Region, list[Inlined]]] = field(default_factory=list)
+    """Those that the other model lacks."""
+
+
+def diff(a: loading.Source, b: loading.Source) -> Diff:
+    """How `b` differs from `a`. Each is a path, bytes, a ModelProto or an onnx_ir.Model.
+
+    Nodes are paired by structure and data flow, so their names and order make no difference.
+
+    Raises:
+        ModelError: A model cannot be read.
+    """
+    labels: dict[Hashable, int] = {}
+    left, right = _read(a, labels), _read(b, labels)
+    with progress.stage("Comparing"):
+        partners = match(left.flow, right.flow)
+        changed = [
+            Change(_describe(item), _describe(partners[item]), edits)
+            for item in _reported(left)
+            if item in partners and (edits := node_edits(item, partners))
+        ]
+        left.regions.extend(_regions(left, right, partners))
+        right.regions.extend(_regions(right, left, partners))
+    return Diff(
+        a=_summary(left),
+        b=_summary(right),
+        interface=tuple(interface_edits(left, right, partners)),
+        added=tuple(_describe(item) for item in _reported(right) if item not in partners),
+        removed=tuple(_describe(item) for item in _reported(left) if item not in partners),
+        changed=tuple(changed),
+        fused=tuple(region for region, _ in right.regions),
+        unfused=tuple(region for region, _ in left.regions),
+        sides=(left, right),
+    )
+
+
+def fusion_html(fused: loading.Source) -> str:
+    """What a notebook shows for a fused model: its regions, against the nodes they replaced."""
+    return diff(unfuse(fused), fused)._repr_html_()
+
+
+def _read(source: loading.Source, labels: dict[Hashable, int]) -> Side:
+    model, calls = load_unfused(source)
+    if model.ir_version < 4:  # It had to list its constants among its inputs.
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(inputs)
+    with progress.stage("Reading the weights"):
+        return Side(source, model, calls, read_flow(model, labels))
+
+
+def _reported(side: Side) -> Iterator[Item]:
+    return (item for item in side.flow.items if item.node is not None or item.op == (FUNCTION,))
+
+
+def _describe(item: Item) -> Node:
+    if item.node is None:
+        return Node(item.name, "function", "", "", ())
+    return _node(item.node, item.scope)
+
+
+def _node(node: ir.Node, scope: str) -> Node:
+    outputs = tuple(value.name for value in node.outputs if value.name)
+    return Node(node.name or "", node.op_type, node.domain, scope, outputs)
+
+
+def _summary(side: Side) -> ModelSummary:
+    ops = Counter(node.op_type for node in side.flow.by_node)
+    for call in side.calls:
+        ops.subtract(node.op_type for node in call.nodes)
+        ops[call.call.op_type] += 1
+    ops = +ops
+    return ModelSummary(loading.name_of(side.source), ops.total(), dict(ops.most_common()))
+
+
+def _regions(
+    side: Side, other: Side, partners: dict[Item, Item]
+) -> Iterator[tuple[Region, list[Inlined]]]:
+    """The regions of `side`, but for those that hold the same nodes in `other`."""
+
+    def items(owner: Side, nodes: list[ir.Node]) -> list[Item]:
+        return [owner.flow.by_node[node] for node in nodes]
+
+    def counterparts(nodes: list[ir.Node]) -> tuple[Node, ...]:
+        return tuple(_describe(partners[i]) for i in items(side, nodes) if i in partners)
+
+    shared = {(frozenset(items(other, c.nodes + c.biased)), _providers(c)) for c in other.calls}
+    groups: dict[ir.Function, list[Inlined]] = {}
+    for call in side.calls:
+        # A node with no partner is reported as added or removed, and leaves its region the same.
+        paired = (partners[i] for i in items(side, call.nodes + call.biased) if i in partners)
+        if (frozenset(paired), _providers(call)) not in shared:
+            groups.setdefault(call.body.function, []).append(call)
+    for function, calls in sorted(groups.items(), key=lambda entry: -len(entry[1])):
+        sites = []
+        for call in calls:
+            scope = "".join(item.scope for item in items(side, (call.nodes + call.biased)[:1]))
+            node = _node(call.call, scope)
+            sites.append(Site(node, counterparts(call.nodes), counterparts(call.biased)))
+        lines = formula(calls[0].body, [call.inputs for call in calls]).lines
+        yield Region(function.name, lines, _providers(calls[0]), tuple(sites)), calls
+
+
+def _providers(call: Inlined) -> tuple[str, ...]:
+    return tuple(call.body.function.metadata_props.get(PROVIDERS_KEY, "").split())
