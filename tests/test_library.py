@@ -21,6 +21,7 @@ from support import as_one_region, assert_close, normal, parse, random_feeds, tr
 import onnxfuse
 from onnxfuse.custom_ops import bridge, functions
 from onnxfuse.custom_ops.arrays import ArrayKernel
+from onnxfuse.custom_ops.cuda.gpus import driver_version
 from onnxfuse.custom_ops.native import processors
 from onnxfuse.custom_ops.shared_library import build_variants, link_variants
 from onnxfuse.custom_ops.target import Target
@@ -323,6 +324,9 @@ def test_a_cuda_library_gives_the_cpu_only_what_pays_there(nvrtc, compiled, ran,
 def test_a_library_runs_on_every_gpu(gpu, compiled, ran, kind):
     import cupy
 
+    major, minor = cupy.cuda.nvrtc.getVersion()[:2]
+    if kind == "ptx" and driver_version() < major * 1000 + minor * 10:
+        pytest.skip("the driver is older than NVRTC, and cannot read its PTX")
     names = [f"sm_{c}" for c in gpu.target.gpus.capabilities] if kind == "cubin" else "sm_75"
     norm = parse("g (float[N,768] x) => (float[N,768] y) { t = Tanh(x) y = Softmax(t) }")
     for model in (block(), norm):
