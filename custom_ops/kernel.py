@@ -12,6 +12,8 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, bitcast, cast, in_order, is_nan, make, rewrite, where
 from onnxfuse.custom_ops.tensors import Reduction
 
+_INSTRUCTIONS = {"load": 0, "bitcast": 0, "div": 4, "sqrt": 6, "rem": 30, "function": 30}
+
 
 class Level(enum.IntEnum):
     """How often an expression's value changes."""
@@ -70,6 +72,12 @@ class Kernel:
                 expr.primitive, inherited
             )
         return levels
+
+    @property
+    def instructions(self) -> int:
+        """Roughly, the arithmetic for one element."""
+        varying = (expr for expr in self.expressions if self.levels[expr] is Level.ELEMENT)
+        return sum(_INSTRUCTIONS.get(expr.primitive, 1) for expr in varying) + len(self.reductions)
 
     @property
     def element_types(self) -> list[DType]:

@@ -25,7 +25,7 @@ from onnxfuse.custom_ops.tensors import (
     Tensor,
     sources_of,
 )
-from onnxfuse.custom_ops.tracing import trace
+from onnxfuse.custom_ops.tracing import trace_values
 
 MAX_CALLS = 256
 MAX_PORTS = 48
@@ -81,7 +81,9 @@ def lower(body: Body) -> Lowered:
     """Raises `UnsupportedError` unless one kernel can compute the body."""
     if len(body.calls) > MAX_CALLS:
         raise UnsupportedError(f"a region holds at most {MAX_CALLS} nodes")
-    inputs, outputs = trace(body)
+    values = trace_values(body)
+    inputs = [value for value in values[: len(body.inputs)] if isinstance(value, Input)]
+    outputs = [values[number] for number in body.outputs]
     state = _Lowering(inputs)
     try:
         stores = [
@@ -207,7 +209,13 @@ class _Lowering:
         return (
             cast(value, tensor.dtype),
             per_row,
-            Destination(output, site, space, is_whole, tuple(site for site in sites_read if site is not None)),
+            Destination(
+                output,
+                site,
+                space,
+                is_whole,
+                tuple(site for site in sites_read if site is not None),
+            ),
         )
 
     def spread(self, shape: Shape) -> set[Shape]:

@@ -45,6 +45,18 @@ def is_reduced(shape: Shape) -> bool:
     return parts_of(shape)[0] is RuleKind.REDUCE
 
 
+def trailing_axes(rows: Shape, rank: int | None) -> int | None:
+    """How many axes a reduction takes from a tensor of some rank, if they are surely its last."""
+    listed, (first,) = rows.operands[1], parts_of(rows)[1]
+    if listed is ABSENT:
+        return -first if first < 0 else None if rank is None else rank - first
+    axes = [
+        axis - rank if rank is not None and 0 <= axis < rank else axis
+        for axis in parts_of(listed)[1]
+    ]
+    return len(axes) if sorted(axes) == list(range(-len(axes), 0)) else None
+
+
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     """The broadcast of shapes, naming none that certainly adds nothing."""
     sources = dict.fromkeys(source for shape in shapes for source in sources_of(shape))

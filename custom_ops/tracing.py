@@ -13,19 +13,16 @@ from onnxfuse.custom_ops.table import Op
 from onnxfuse.custom_ops.tensors import Input, Known, Tensor
 
 
-def trace(body: Body) -> tuple[list[Input], list[Tensor]]:
-    """A body's inputs and outputs."""
-    inputs = [
-        Input(
-            operand.dtype, tensors.rule(RuleKind.SHAPE_OF, numbers=[number]), number, operand.role
-        )
-        for number, operand in enumerate(body.inputs)
+def trace_values(body: Body) -> list[Tensor]:
+    """Every value of a body, in the order in which they are numbered."""
+    values: list[Tensor] = [
+        Input(operand.dtype, tensors.rule(RuleKind.SHAPE_OF, numbers=[n]), n, operand.role)
+        for n, operand in enumerate(body.inputs)
     ]
-    values: list[Tensor] = list(inputs)
     for call in body.calls:
         operands = [None if number is None else values[number] for number in call.inputs]
         values += trace_call(call, operands, body.opset)
-    return inputs, [values[number] for number in body.outputs]
+    return values
 
 
 def trace_call(call: Call, operands: Sequence[Tensor | None], opset: int) -> list[Tensor]:
@@ -56,7 +53,7 @@ def trace_call(call: Call, operands: Sequence[Tensor | None], opset: int) -> lis
 def _elementwise(
     op: Op, operands: Sequence[Tensor | None], attributes: Mapping[str, Any], opset: int
 ) -> Tensor:
-    types = [operand and operand.dtype for operand in operands]
+    types = [None if operand is None else operand.dtype for operand in operands]
     stand_ins = [
         operand and _stand_in(operand, position) for position, operand in enumerate(operands)
     ]

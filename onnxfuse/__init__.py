@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from onnxfuse.errors import OnnxFuseError as OnnxFuseError
     from onnxfuse.errors import OutputError as OutputError
     from onnxfuse.errors import ProviderError as ProviderError
+    from onnxfuse.explaining import explain as explain
     from onnxfuse.extending import custom_op as custom_op
     from onnxfuse.extending import formula as formula
     from onnxfuse.patching import enabled as enabled
@@ -42,6 +43,7 @@ _HOMES = {
     "diff": "diffing",
     "enabled": "patching",
     "formula": "extending",
+    "explain": "explaining",
     "optimize": "pipeline",
     "register": "registration",
     "running_regions": "registration",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.metadata
 import importlib.util
 import io
 import re
@@ -16,20 +15,13 @@ import onnxruntime as ort
 
 from onnxfuse.custom_ops.cuda.gpus import CudaError, driver_version, these_gpus
 from onnxfuse.custom_ops.target import Target
+from onnxfuse.diagnosis import runtime_conflict
 from onnxfuse.errors import InputError, ProviderError
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 Providers: TypeAlias = Sequence[str | tuple[str, dict[Any, Any]]]
 _TAKES_NO_NODES = ("AzureExecutionProvider",)
 _OLDEST_DRIVER = 12
-
-
-def installed(pattern: str) -> dict[str, str]:
-    """The versions of the distributions whose names match."""
-    found = ((d.metadata["Name"] or "", d.version) for d in importlib.metadata.distributions())
-    return {
-        name: version for name, version in found if re.fullmatch(pattern, name.replace("_", "-"))
-    }
 
 
 def runtime_cuda_version() -> int:
@@ -41,19 +33,6 @@ def install_hint(major: int | None = None) -> str:
     """The command that installs the CUDA libraries and CuPy."""
     extra = "cuda12" if (major or runtime_cuda_version()) == 12 else "gpu"
     return f'install onnxfuse with its {extra} extra: pip install ".[{extra}]" in a checkout'
-
-
-def runtime_conflict() -> str | None:
-    """The repair for two builds of ONNX Runtime in one environment, if there are two."""
-    builds = installed(r"onnxruntime(-(gpu|directml|openvino|qnn|rocm|migraphx|training))?")
-    if len(builds) < 2:
-        return None
-    keep = "onnxruntime-gpu" if "onnxruntime-gpu" in builds else max(builds, key=len)
-    names = sorted(builds)
-    return (
-        f"{' and '.join(names)} are both installed, and overwrite each other's files; "
-        f"run: pip uninstall -y {' '.join(names)} && pip install {keep}=={builds[keep]}"
-    )
 
 
 def has_gpu() -> bool:

@@ -21,6 +21,8 @@ from onnxfuse.errors import ModelError
 from onnxfuse.flattening import Bodies, FlatBody
 from onnxfuse.formulas import constant
 
+_UNBIASED = "_unbiased"
+
 
 @dataclass(eq=False)
 class Inlined:
@@ -87,6 +89,7 @@ class _Scope:
         self.node_names: set[str | None] = set()
         self.values = {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
         self.values_inside: set[str | None] = set()
+        self.new_values: set[ir.Value] = set()
         self.suffixes: Counter[str] = Counter()
         for node in graph:
             self.values.update((value.name, value) for value in node.outputs)
@@ -112,6 +115,7 @@ class _Scope:
         names = self._variants(wanted)
         value.name = next(n for n in names if n not in self.values_inside and not self.find(n))
         self.values[value.name] = value
+        self.new_values.add(value)
         for scope in self.outer:
             scope.values_inside.add(value.name)
 
@@ -163,7 +167,7 @@ def _inline(
         successors[old] = scope.values[old.name] = new
         return new
 
-    for step, (name, output_names) in zip(body.steps, _original_names(call, body), strict=True):
+    for step, (name, output_names) in zip(body.steps, original_names(call, body), strict=True):
         source = step.node
         inputs = [None if number is None else values[number] for number in step.inputs]
         for number, wanted, model in zip(step.outputs, output_names, source.outputs, strict=True):
@@ -192,7 +196,7 @@ def _inline(
     return record
 
 
-def _original_names(call: ir.Node, body: FlatBody) -> Iterator[tuple[str, list[str]]]:
+def original_names(call: ir.Node, body: FlatBody) -> Iterator[tuple[str, list[str]]]:
     """For each step, its node's name and its outputs', made up where the record is unusable."""
     try:
         entries = json.loads(call.metadata_props.get(REPLACED_KEY, ""))
@@ -268,7 +272,10 @@ def _restore_bias(
     node.resize_inputs(3)
     node.replace_input_with(2, bias)
     total.replace_all_uses_with(product, replace_graph_outputs=True)
-    if product.is_graph_output() or not _is_made_up(total, add):
+    if total in scope.new_values:
+        if (product.name or "").endswith(_UNBIASED):
+            scope.name_value(product, (product.name or "").removesuffix(_UNBIASED) or "product")
+    else:
         product.name, product.type, product.shape = total.name, total.type, total.shape
     scope.graph.remove(add, safe=True)
     if moved.is_initializer() and moved.graph and not (moved.uses() or moved.is_graph_output()):
@@ -276,16 +283,14 @@ def _restore_bias(
     return add
 
 
-def _is_made_up(value: ir.Value, node: ir.Node) -> bool:
-    return "/Add_output_0" in (value.name or "") and "/Add" in (node.name or "")
-
-
 def _is_bias_of(node: ir.Node, shape: tuple[int, ...]) -> bool:
     weight = node.inputs[1]
     sizes = list(weight.shape or ()) if weight is not None else []
     if node.op_type == "Gemm":
-        columns = sizes[1 - bool(node.attributes.get_int("transB"))] if len(sizes) == 2 else 1
-        fits = len(shape) <= 2 and shape in [(1, n)[2 - len(shape) :] for n in (1, columns)]
+        rows = _gemm_size(node.inputs[0], bool(node.attributes.get_int("transA")))
+        columns = _gemm_size(weight, not node.attributes.get_int("transB"))
+        pairs = zip(reversed(shape), (columns, rows), strict=False)
+        fits = len(shape) <= 2 and all(size in (1, wanted) for size, wanted in pairs)
         return fits and node.attributes.get_float("beta", 1.0) == 1
     if node.op_type not in ("Conv", "ConvTranspose") or len(sizes) < 3:
         return False
@@ -296,14 +301,22 @@ def _is_bias_of(node: ir.Node, shape: tuple[int, ...]) -> bool:
     return shape in (per_channel, (1, *per_channel))
 
 
+def _gemm_size(matrix: ir.Value | None, axis: int) -> object:
+    return matrix.shape[axis] if matrix and matrix.shape and len(matrix.shape) == 2 else None
+
+
 def _flat_bias(node: ir.Node, tensor: ir.TensorProtocol, name: str, scope: _Scope) -> ir.Value:
     """The original initializer if other nodes kept it in the model, or else a new one."""
     array = tensor.numpy() if node.op_type == "Gemm" else tensor.numpy().reshape(-1)
     flat = ir.Tensor(array, tensor.dtype)
     value = scope.find(name)
-    if value is not None and value.is_initializer() and (old := constant(value)) is not None:
-        if (old.dtype, old.shape, old.tobytes()) == (flat.dtype, flat.shape, flat.tobytes()):
-            return value
+    old = constant(value) if value and value.is_initializer() else None
+    if (
+        value
+        and old
+        and (old.dtype, old.shape, old.tobytes()) == (flat.dtype, flat.shape, flat.tobytes())
+    ):
+        return value
     value = ir.Value(type=ir.TensorType(flat.dtype), shape=flat.shape, const_value=flat)
     scope.name_value(value, name or "bias")
     scope.graph.register_initializer(value)

@@ -13,14 +13,22 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host.tables import Box
 from onnxfuse.custom_ops.host.tiles import Stream
-from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, field_of, kept_by, port_of, reduction_of
+from onnxfuse.custom_ops.kernel import (
+    Kernel,
+    Level,
+    Stage,
+    combination,
+    field_of,
+    kept_by,
+    port_of,
+    reduction_of,
+)
 from onnxfuse.custom_ops.native.assembly import Assembly
 from onnxfuse.custom_ops.native.language import WORD, fields, size_of
 from onnxfuse.custom_ops.native.machine import Processor
 
 SUM_BLOCK = 64
 """Vectors that are added up before their total joins the row's, which keeps long sums accurate."""
-_COSTS = {"constant": 0, "bitcast": 0, "load": 4, "div": 4, "sqrt": 6, "rem": 60, "function": 100}
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,8 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     function = writer.out.define(
         f'{signature} "min-legal-vector-width"="512" "prefer-vector-width"="512"'
     )
-    steps = [expr for stage in writer.stages for expr in (*stage.steps, *stage.recalls)]
-    cost = sum(_COSTS.get(expr.primitive, 1) for expr in steps) + 4 * len(kernel.results)
+    accesses = sum(len(stage.loads + list(stage.recalls)) for stage in writer.stages)
+    cost = kernel.instructions + 4 * (accesses + len(kernel.results))
     text = "\n".join([*writer.vectors.declarations.values(), function])
     return CpuSource(text, writer.vectors.lanes, cost, writer.record_size)
 
@@ -152,7 +160,10 @@ class _Writer:
             repeats,
             lambda: out.do(f"store {kind} {self.read_splat(address, load.dtype)}, ptr {vector}"),
         )
-        self.rows[port_of(load)] = out.let(f"select i1 {repeats}, ptr {vector}, ptr {address}"), mask
+        self.rows[port_of(load)] = (
+            out.let(f"select i1 {repeats}, ptr {vector}, ptr {address}"),
+            mask,
+        )
 
     def stage(self, stage: Stage) -> None:
         kernel, out = self.kernel, self.out

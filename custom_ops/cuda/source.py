@@ -14,7 +14,16 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host import launches
 from onnxfuse.custom_ops.host.tables import Box, Mode, RuleKind, Strided
-from onnxfuse.custom_ops.kernel import Kernel, Level, Stage, combination, field_of, kept_by, port_of, reduction_of
+from onnxfuse.custom_ops.kernel import (
+    Kernel,
+    Level,
+    Stage,
+    combination,
+    field_of,
+    kept_by,
+    port_of,
+    reduction_of,
+)
 from onnxfuse.custom_ops.lowering import Lowered, step_of
 from onnxfuse.custom_ops.native.language import fields, size_of
 
@@ -240,7 +249,9 @@ class _Writer:
             for phase, stage in enumerate(self.kernel.stages(keep=False, reload=True)):
                 if not self.start_stage(stage):
                     continue
-                slots = {reduce: self.kernel.reductions.index(reduce) for reduce in stage.reductions}
+                slots = {
+                    reduce: self.kernel.reductions.index(reduce) for reduce in stage.reductions
+                }
                 with self.block(f"if (work.phase > {phase})"):
                     for reduce, slot in slots.items():
                         part, combine = self.name("part", reduce), self.name("combine", reduce)

@@ -206,7 +206,9 @@ def choose_modes(program: Program, box: Box, loops: int, may_wrap: bool) -> None
         elif is_dense(box, port, 0, span):
             port.mode = Mode.SPLAT
         else:
-            port.mode = Mode.STEPPING if is_dense(box, port, port.stride[0], span) else Mode.WRAPPING
+            port.mode = (
+                Mode.STEPPING if is_dense(box, port, port.stride[0], span) else Mode.WRAPPING
+            )
 
 
 def launch_rows(run: Run, box: Box) -> None:

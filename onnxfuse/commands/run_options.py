@@ -47,3 +47,17 @@ def parse_shapes(options: list[str] | None) -> dict[str, list[int]]:
             raise InputError(f"--shape takes NAME=SIZES, such as input_ids=1,128, not {option!r}")
         shapes[name] = list(map(int, sizes))
     return shapes
+
+
+Only = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Use only these, of what `onnxfuse patterns` lists."),
+]
+Skip = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave these out.")]
+Keep = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Keep a node or value visible.")
+]
+
+
+def split_names(options: list[str] | None) -> list[str]:
+    return [name.strip() for option in options or () for name in option.split(",")]

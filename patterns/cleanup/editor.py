@@ -63,6 +63,13 @@ def detach(node: ir.Node) -> None:
     node.graph.remove(node)
 
 
+def hand_over(old: ir.Value, new: ir.Value) -> None:
+    """Lets one value take another's name, description and users."""
+    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=old.is_graph_output())
+
+
 class Names:
     """The names of the nodes and values in a graph and its subgraphs."""
 
@@ -152,9 +159,9 @@ class Editor:
             self.graph.insert_before(self.graph[0], node)
         else:
             value.const_value = tensor
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             listed = self.model.ir_version < 4  # Then every initializer is also an input.
             if listed:
-                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
                 self.root.inputs.append(value)
             (self.root if listed else self.graph).register_initializer(value)
         self.facts.record(value, of_tensor(tensor))

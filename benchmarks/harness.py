@@ -1,0 +1,68 @@
+"""What the benchmarks share: sessions that are set up alike, copy bandwidth, and tables."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxfuse import providers
+from onnxfuse.running import session_options
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the options that every benchmark takes."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--provider", choices=["cpu", "cuda"], help="default: CUDA where it works")
+    parser.add_argument("--threads", type=int, default=0, help="default: all cores")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
+    return parser
+
+
+def chosen_providers(provider: str | None, **cuda_options: str) -> list[Any]:
+    """ONNX Runtime's providers, with cuDNN told not to time its own algorithms."""
+    cuda = (providers.CUDA, {"cudnn_conv_algo_search": "HEURISTIC", **cuda_options})
+    return [cuda if name == providers.CUDA else name for name in providers.resolve(provider)]
+
+
+def options(threads: int) -> ort.SessionOptions:
+    """Default optimisations, and threads that rest between runs."""
+    chosen = session_options()
+    chosen.intra_op_num_threads = threads
+    return chosen
+
+
+def copier(size: int, on_gpu: bool, threads: int, repeats: int) -> Callable[[], object]:
+    """Moves `size` bytes, half read and half written, `repeats` times: a kernel's speed limit."""
+    if on_gpu:
+        import cupy
+
+        source, target = (cupy.ones(size // 2, np.uint8) for _ in range(2))
+
+        def copy() -> None:
+            for _ in range(repeats):
+                target.data.copy_from_device_async(source.data, source.nbytes)
+            cupy.cuda.Device().synchronize()
+
+        return copy
+    count = threads or os.cpu_count() or 1
+    pairs = [[np.ones(size // 2 // count, np.uint8) for _ in range(2)] for _ in range(count)]
+    pool = ThreadPoolExecutor(count)
+    return lambda: list(pool.map(lambda pair: [np.copyto(*pair) for _ in range(repeats)], pairs))
+
+
+def print_row(*cells: object, is_header: bool = False) -> None:
+    """One line of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if is_header:
+        print_row(*["---"] * len(cells))
+
+
+def geometric_mean(ratios: Sequence[float]) -> float:
+    """The mean of speed-ups."""
+    return float(np.exp(np.mean(np.log(ratios))))

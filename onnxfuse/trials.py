@@ -1,0 +1,110 @@
+"""Seeded inputs on which to try a region's kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnxfuse.custom_ops.body import Role
+from onnxfuse.custom_ops.dtypes import FLOATS, DType
+from onnxfuse.patterns.facts import Facts, dims
+from onnxfuse.patterns.steps import Source
+
+Arrays: TypeAlias = list[NDArray[Any]]
+LARGEST_TRIAL = 1 << 22
+"""Elements in all. Only a view with large fixed sizes has no smaller shapes that fit it."""
+_SMALL_DIMS = (37, 5, 3, 2, 2, 2)
+"""From the last axis back. 37 is some whole vectors and a tail."""
+_MILD = (0.0, -0.0, 1.0, -1.0, 0.5, 1e-20, 30.0, -30.0)
+_EXTREME = (math.nan, math.inf, -math.inf, 1e-45, -1e-39, 6e-8, 100.0, -100.0, 6e4, 3e38, -3e38)
+
+
+def trials(
+    inputs: Sequence[Source], facts: Facts, *, extremes: bool = True
+) -> Iterator[list[Arrays]]:
+    """For each of a few sets of shapes, smallest first: ordinary inputs, and special ones.
+
+    A region may reject some of the sets. Half-precision values come as float32.
+    """
+    sizes = [dim for value, _ in inputs for dim in facts.shape(value) or ()]
+    small = {
+        size: _SMALL_DIMS[1 + n % 2]
+        for n, size in enumerate(sorted(set(map(dims.example, sizes)) - {1}))
+    }
+    varying = {dims.example(dim) for dim in sizes if not isinstance(dim, int)}
+    resizings: list[Callable[[int, int], int]] = [
+        lambda size, back: _SMALL_DIMS[back] if size != 1 and back < len(_SMALL_DIMS) else 1,
+        lambda size, _: small.get(size, size) if size in varying else size,
+        lambda size, _: small.get(size, size),
+        lambda size, _: size,
+    ]
+    has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
+    for resize in resizings[has_shapes:]:
+        shapes = [_shape(value, facts, resize) for value, _ in inputs]
+        if sum(map(math.prod, shapes)) <= LARGEST_TRIAL:
+            rng = np.random.default_rng(0)
+            yield [
+                [
+                    _draw(source, shape, facts, resize, rng, special)
+                    for source, shape in zip(inputs, shapes, strict=True)
+                ]
+                for special in ((), _MILD + _EXTREME * extremes)
+            ]
+
+
+def _shape(value: ir.Value, facts: Facts, resize: Callable[[int, int], int]) -> tuple[int, ...]:
+    shape = facts.example(value)
+    shape = _SMALL_DIMS[1::-1] if shape is None else shape
+    return tuple(resize(size, len(shape) - 1 - axis) for axis, size in enumerate(shape))
+
+
+def _draw(
+    source: Source,
+    shape: tuple[int, ...],
+    facts: Facts,
+    resize: Callable[[int, int], int],
+    rng: np.random.Generator,
+    special: Sequence[float],
+) -> NDArray[Any]:
+    value, operand = source
+    dtype = operand.dtype
+    if operand.role is Role.HOST:
+        return np.array([resize(item, 0) for item in _items(value, facts)], dtype.name)
+    if operand.role is Role.SCALAR and (known := facts.constant(value)) is not None:
+        return known.astype(dtype.widened.name)
+    if dtype is DType.bool:
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype in FLOATS:
+        values = rng.standard_normal(shape) * 2
+        # A weight that is never negative may be a variance or a scale, which must not be.
+        known = facts.constant(value)
+        values = abs(values) + 0.01 if known is not None and (known > 0).all() else values
+        edges: Sequence[float] = special
+    else:
+        limits = np.iinfo(dtype.name)
+        values = rng.integers(max(limits.min, -100), 100, shape).astype(dtype.name)
+        edges = [limits.min, limits.max, 0, 1] if special else []
+    if edges and not facts.is_constant(value):
+        picked = rng.choice(np.array(edges, np.asarray(values).dtype), shape)
+        values = np.where(rng.random(shape) < 0.3, picked, values)
+    with np.errstate(over="ignore"):
+        stored = np.asarray(values).astype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
+    return stored.astype(dtype.widened.name)
+
+
+def _items(value: ir.Value, facts: Facts) -> Sequence[int]:
+    """Plausible contents of a shape operand."""
+    if (items := facts.items(value)) is not None:
+        return [dims.example(item) for item in items]
+    count = math.prod(facts.example(value) or (1,))
+    user, position = value.uses()[0]
+    if user.op_type in ("Reshape", "Expand"):
+        return facts.example(user.outputs[0]) or [-1] * count
+    # A Slice from 0 to the end with step 1, or a Pad by nothing.
+    return [{2: 2**31 - 1, 4: 1}.get(position, 0)] * count

@@ -1,0 +1,160 @@
+"""What nodes cost in ONNX Runtime, and what they would cost as one kernel, in microseconds.
+
+A time is a launch, plus bytes over bandwidth, plus instructions over throughput, on the plausible
+shapes that `Facts.example` gives. Only ratios matter, and no figure is read from the machine that
+optimizes, so a model fuses alike everywhere. `benchmarks/costs.py` measures every constant here.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
+from onnxfuse.custom_ops.lowering import lower
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.steps import Source, Step, elements
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One provider's constants."""
+
+    launch: float
+    """One node on tiny tensors."""
+    alias: float
+    """One Reshape."""
+    bytes_per_us: float
+    instructions_per_us: float
+    """For one element each."""
+    slowness: Mapping[str, float]
+    """How much longer than our kernel ONNX Runtime takes for one op on large tensors, where it is
+    clearly so. A lone op is fused only for that reason."""
+    widens_float16: bool = False
+    """Whether ONNX Runtime computes float16 ops in float32, with casts where the type must show."""
+
+
+def _each(op_types: str, factor: float) -> dict[str, float]:
+    return dict.fromkeys(op_types.split(), factor)
+
+
+MACHINES = {
+    CPU: Machine(
+        launch=1.0,
+        alias=0.4,
+        bytes_per_us=40e3,
+        instructions_per_us=70e3,
+        slowness=_each("Mish Softplus Sin Cos InstanceNormalization GroupNormalization", 2),
+        widens_float16=True,
+    ),
+    CUDA: Machine(
+        launch=4.0,
+        alias=1.0,
+        bytes_per_us=3e6,
+        instructions_per_us=25e6,
+        slowness=_each("InstanceNormalization GroupNormalization", 2),
+    ),
+}
+HOST_TRIP = 30.0
+"""Copying to the host and back, around an op that ONNX Runtime cannot run on CUDA."""
+CPU_ONLY = frozenset(
+    """Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cosh
+    Mean Mish Sinh Tan""".split()  # noqa: SIM905
+)
+_PICKS = ("Slice", "Gather")
+LEAST_GAIN = 0.1
+"""A region must save this share of its nodes' time, and most of a launch."""
+
+
+@functools.lru_cache(maxsize=4096)
+def instructions(body: Body, provider: str) -> int:
+    """Roughly, the arithmetic that a body takes for each element of a launch."""
+    return lower(body).kernel.for_provider(provider).instructions
+
+
+class Costs:
+    """Estimates for one provider."""
+
+    def __init__(self, provider: str, facts: Facts) -> None:
+        self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
+        self.elements = functools.cache(functools.partial(elements, facts=facts))
+
+    def size(self, value: ir.Value) -> int:
+        """A value's bytes."""
+        dtype = self.facts.dtype(value)
+        return self.elements(value) * (int(dtype.itemsize) if dtype else 4)
+
+    def _is_widened(self, value: ir.Value) -> bool:
+        return self.machine.widens_float16 and self.facts.dtype(value) == ir.DataType.FLOAT16
+
+    def traffic(self, inputs: Iterable[Source], outputs: Iterable[ir.Value]) -> int:
+        """The bytes of reading each input and writing each output once."""
+        read = sum(self.size(value) for value, operand in inputs if operand.role is Role.TENSOR)
+        return read + sum(map(self.size, outputs))
+
+    def unfused_traffic(self, step: Step) -> int:
+        """The bytes that one node moves."""
+        if step.is_alias:
+            return 0
+        if step.node.op_type in _PICKS:
+            return 2 * self.size(step.outputs[0])
+        return self.traffic(dict.fromkeys(step.sources()), step.outputs)
+
+    def unfused(self, step: Step, work: int, span: int) -> float:
+        """One node in ONNX Runtime, that takes `work` instructions for each of `span` elements."""
+        machine, op_type = self.machine, step.node.op_type
+        if step.is_alias:
+            return machine.alias
+        moved = self.unfused_traffic(step) * (2 if self._is_widened(step.outputs[0]) else 1)
+        time = (
+            machine.launch
+            + moved / machine.bytes_per_us
+            + work * span / machine.instructions_per_us
+        )
+        if self.provider == CUDA and op_type in CPU_ONLY:
+            return HOST_TRIP + 10 * time
+        return time * machine.slowness.get(op_type, 1)
+
+    def unread(self, steps: Sequence[Step], inputs: Iterable[Source]) -> int:
+        """The bytes of a region's inputs that its slices pass over."""
+        wanted = dict.fromkeys((value for value, _ in inputs), 0)
+        for step in steps:
+            for value, _ in step.sources():
+                if value in wanted:
+                    wanted[value] += self.size(
+                        step.outputs[0] if step.node.op_type in _PICKS else value
+                    )
+        return sum(max(self.size(value) - size, 0) for value, size in wanted.items())
+
+    def fused(
+        self,
+        inputs: Collection[Source],
+        outputs: list[ir.Value],
+        unread: int,
+        work: int,
+        launches: int,
+    ) -> float:
+        """One kernel, that takes `work` instructions in all."""
+        machine, moved = self.machine, self.traffic(inputs, outputs) - unread
+        if machine.widens_float16:
+            edges = [
+                value
+                for value, _ in inputs
+                if value.producer() is not None and not self.facts.is_constant(value)
+            ]
+            casts = list(
+                filter(self._is_widened, edges + [value for value in outputs if value.uses()])
+            )
+            launches, moved = launches + len(casts), moved + 3 * sum(map(self.size, casts))
+        return (
+            launches * machine.launch
+            + moved / machine.bytes_per_us
+            + work / machine.instructions_per_us
+        )
+
+    def pays(self, unfused: float, fused: float) -> bool:
+        """Whether a saving is clear enough to act on."""
+        return unfused - fused >= max(LEAST_GAIN * unfused, 0.6 * self.machine.launch)

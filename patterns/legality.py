@@ -1,0 +1,124 @@
+"""Whether some steps may share a kernel. Whether they should is `cost`'s question."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxfuse.custom_ops.body import Role, UnsupportedError
+from onnxfuse.patterns.facts import Dim, Facts
+from onnxfuse.patterns.steps import Kind, Step
+
+_CUTS = ("Slice", "Split", "Gather")
+
+
+def check_views(steps: Sequence[Step], facts: Facts) -> None:
+    """Raises `UnsupportedError` if a run of these steps could fail, or fall apart into many launches.
+
+    Lowering checks what the body shows. This checks what only the shapes around it can.
+    """
+    nodes = {step.node for step in steps}
+    for step in steps:
+        if any(
+            operand.role is Role.HOST and value.producer() in nodes
+            for value, operand in step.sources()
+        ):
+            raise UnsupportedError("a shape would be computed inside the region")
+    inner = _inner_reshapes(steps)
+    row_ranks = {step.row_rank for step in steps if step.kind is Kind.REDUCTION}
+    if len(row_ranks) > 1:
+        raise UnsupportedError("the reductions take different axes")
+    if row_ranks:
+        _check_rows(steps, inner, facts)
+    elif inner and (any(step.node.op_type == "Pad" for step in steps) or not _factor(inner, facts)):
+        raise UnsupportedError("a Reshape cuts across the axes of the ops around it")
+
+
+def _inner_reshapes(steps: Sequence[Step]) -> list[Step]:
+    """The reshapes that regroup axes between two other ops. At a region's edge they cost nothing."""
+    after_work: set[ir.Node | None] = set()
+    for step in steps:
+        source = step.node.inputs[0]
+        if not step.is_alias or (source is not None and source.producer() in after_work):
+            after_work.add(step.node)
+    before_work: set[ir.Node] = set()
+    for step in reversed(steps):
+        if not step.is_alias or any(user in before_work for user, _ in step.outputs[0].uses()):
+            before_work.add(step.node)
+    reshapes = (step for step in steps if step.node.op_type in ("Reshape", "Flatten"))
+    return [step for step in reshapes if step.node in after_work and step.node in before_work]
+
+
+def _factor(reshapes: Sequence[Step], facts: Facts) -> bool:
+    """Whether plausible shapes of one size all come from splitting and merging the same axes."""
+    pitches: dict[int, set[int]] = {}
+    for step in reshapes:
+        for value in (step.node.inputs[0], step.outputs[0]):
+            if (shape := facts.example(value)) is None:
+                return False
+            found = pitches.setdefault(math.prod(shape), set())
+            found.update(itertools.accumulate(reversed(shape), lambda a, b: a * b))
+    pairs = (pair for found in pitches.values() for pair in itertools.pairwise(sorted(found - {0})))
+    return all(outer % inner == 0 for inner, outer in pairs)
+
+
+def _check_rows(steps: Sequence[Step], inner: Sequence[Step], facts: Facts) -> None:
+    """A row must never be cut, so here the shapes have to be proven and not just plausible."""
+    reduced: set[ir.Node | None] = set()
+    regrouped: dict[ir.Node | None, ir.Value] = {}
+    for step in steps:
+        producers = [value.producer() for value, _ in step.sources()]
+        if step.kind is Kind.REDUCTION or any(producer in reduced for producer in producers):
+            reduced.add(step.node)
+        origin = next(
+            (regrouped[producer] for producer in producers if producer in regrouped), None
+        )
+        is_last = step.is_alias or step.node.op_type == "Transpose"
+        if origin is not None and not is_last and not _same_shape(step.outputs[0], origin, facts):
+            raise UnsupportedError("a reduction's result might be broadcast after it is reshaped")
+        if step.node in reduced and (step.is_alias or step.node.op_type == "GroupNormalization"):
+            origin = step.outputs[0] if step.node.op_type != "Identity" else origin
+        if origin is not None:
+            regrouped[step.node] = origin
+    if not inner:
+        return
+    shapes = [(facts.shape(step.node.inputs[0]), facts.shape(step.outputs[0])) for step in inner]
+    is_grouping = all(_groups_channels(*pair) or _groups_channels(*pair[::-1]) for pair in shapes)
+    is_grouping = is_grouping and len({frozenset(pair) for pair in shapes}) == 1
+    is_plain = len(inner) == 1 and _splits_or_merges(*shapes[0])
+    others = {step.node.op_type for step in steps} & {
+        *_CUTS,
+        "GroupNormalization",
+        *(() if is_plain else ("Transpose",)),
+    }
+    if others or not (is_grouping or is_plain):
+        raise UnsupportedError("a Reshape might cut across the rows that are reduced")
+
+
+def _same_shape(a: ir.Value, b: ir.Value, facts: Facts) -> bool:
+    return facts.shape(a) is not None and facts.shape(a) == facts.shape(b)
+
+
+Proven = tuple[Dim, ...] | None
+
+
+def _splits_or_merges(before: Proven, after: Proven) -> bool:
+    if before is None or after is None:
+        return False
+    short, long = sorted(([dim for dim in shape if dim != 1] for shape in (before, after)), key=len)
+    extra = len(long) - len(short)
+    return any(
+        short[:axis] == long[:axis] and short[axis + 1 :] == long[axis + extra + 1 :]
+        for axis in range(len(short))
+    )
+
+
+def _groups_channels(image: Proven, groups: Proven) -> bool:
+    """[batch, channels, ...] to [batch, groups, rest]."""
+    match image, groups:
+        case (batch, int(channels), *_), (same_batch, int(count), _):
+            return batch == same_batch and count > 0 and channels % count == 0
+    return False

@@ -1,0 +1,83 @@
+"""Readable names for regions, such as BiasActivationAdd or AddRMSNorm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse.patterns.catalog import FAMILIES
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.matcher import Match
+from onnxfuse.patterns.steps import Kind, Step
+
+_MOST_WORDS = 4
+_SHORTER = {
+    "LayerNormalization": "LayerNorm",
+    "RMSNormalization": "RMSNorm",
+    "InstanceNormalization": "InstanceNorm",
+    "GroupNormalization": "GroupNorm",
+    "BatchNormalization": "BatchNorm",
+    "QuantizeLinear": "Quantize",
+    "DequantizeLinear": "Dequantize",
+}
+_WITH_CONSTANT = {"Add": "Bias", "Mul": "Scale", "Div": "Scale"}
+
+
+def name_region(
+    steps: Sequence[Step], matches: Iterable[Match], facts: Facts
+) -> tuple[str, tuple[str, ...]]:
+    """A region's name, and those of the idioms in it. `matches` are the ones that end in it."""
+    nodes = {step.node for step in steps}
+    inside = sorted((m for m in matches if nodes.issuperset(m.nodes)), key=lambda m: -len(m.nodes))
+    idioms = [match for match in inside if match.pattern not in FAMILIES]
+    working = {step.node for step in steps if not step.is_alias}
+    # A SiLU is also a gate, whose value happens to be its own input.
+    idioms = [m for m in idioms if m.pattern.name != "GatedUnit" or len(set(m.values.values())) > 1]
+    found = tuple(dict.fromkeys(match.pattern.name for match in idioms))
+    for match in inside:
+        if match.pattern in FAMILIES and working == set(match.nodes):
+            return match.pattern.name, found
+    words: dict[ir.Node, str] = {}
+    for match in idioms:
+        if not any(node in words for node in match.nodes):
+            words |= dict.fromkeys(match.nodes, "") | {match.nodes[0]: match.pattern.name}
+    main = [
+        words.get(s.node) or _word(s, facts)
+        for s in steps
+        if words.get(s.node, s.kind is Kind.REDUCTION)
+    ]
+    for skipped in ((), ("Cast", "Transpose", "Slice", "Split", "Expand")):
+        chosen = [
+            s
+            for s in steps
+            if not s.is_alias and s.node.op_type not in skipped and words.get(s.node, True)
+        ]
+        spelled = _joined(
+            _without_affine([words.get(step.node) or _word(step, facts) for step in chosen])
+        )
+        if 0 < len(spelled) <= _MOST_WORDS:
+            return "".join(spelled), found
+    is_elementwise = all(step.kind is Kind.ELEMENTWISE or step.is_alias for step in steps)
+    return "".join(list(dict.fromkeys(main))[:2]) or (
+        "Elementwise" if is_elementwise else "Rearrange"
+    ), found
+
+
+def _word(step: Step, facts: Facts) -> str:
+    op_type = step.node.op_type
+    has_constant = any(map(facts.is_constant, step.node.inputs))
+    return (_WITH_CONSTANT if has_constant else {}).get(op_type) or _SHORTER.get(op_type, op_type)
+
+
+def _without_affine(words: Sequence[str]) -> list[str]:
+    """A norm's own scale and bias go without saying."""
+    kept: list[str] = []
+    for word in words:
+        if not (kept and kept[-1].endswith("Norm") and word in ("Scale", "Bias")):
+            kept.append(word)
+    return kept
+
+
+def _joined(words: Sequence[str]) -> list[str]:
+    return [word for word, before in zip(words, ["", *words], strict=False) if word != before]

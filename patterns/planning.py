@@ -1,0 +1,235 @@
+"""Chooses a model's regions for both providers, and records why other nodes are left out.
+
+CUDA gains from more than the CPU does, so its regions are chosen first. The CPU's are then chosen
+inside each of them, and among the nodes that are left.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfuse.custom_ops import table
+from onnxfuse.custom_ops.body import CPU, CUDA, Body, UnsupportedError
+from onnxfuse.custom_ops.lowering import lower
+from onnxfuse.patterns import catalog
+from onnxfuse.patterns.biases import MovedBias, move_biases
+from onnxfuse.patterns.cleanup.editor import Editor, Names, graphs_within, is_named, subgraphs
+from onnxfuse.patterns.cost import Costs
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.growth import Group, Grower, Layout
+from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches
+from onnxfuse.patterns.naming import name_region
+from onnxfuse.patterns.reserved import reserved
+from onnxfuse.patterns.steps import Source, Step, body_of, boundary, read_step
+
+BIASES = "biases"
+PROVIDERS = (CPU, CUDA)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked for."""
+
+    enabled: Collection[str]
+    """The names of patterns, the kinds of op that regions may grow over, and `BIASES`."""
+    skipped: Collection[str] = ()
+    """The patterns whose matches stay unfused."""
+    keep: Collection[str] = ()
+    patterns: Sequence[NamedPattern] = ()
+    """The user's own. Each match is a region as it is."""
+
+
+@dataclass(eq=False)
+class Region:
+    """Steps that become one node."""
+
+    name: str
+    idioms: tuple[str, ...]
+    steps: list[Step]
+    inputs: list[Source]
+    outputs: list[ir.Value]
+    body: Body
+    position: float
+    providers: set[str]
+    bytes_saved: int
+    """By plausible shapes."""
+    inner: list[Region] = field(default_factory=list)
+    """The CPU's regions, where this one is for CUDA alone."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a node that has a kernel is in no region, on one provider."""
+
+    node: ir.Node
+    provider: str
+    reason: str
+
+
+@dataclass
+class GraphPlan:
+    """The regions of one graph. Its biases have been moved already."""
+
+    editor: Editor
+    regions: list[Region]
+    biases: list[MovedBias]
+    refusals: list[Refusal]
+
+
+def plan(
+    model: ir.Model, roots: Iterable[ir.Graph], facts: Facts, choices: Choices
+) -> Iterator[GraphPlan]:
+    """A plan for each of `roots`, which are main graphs or functions' bodies, and their subgraphs."""
+    costs = {provider: Costs(provider, facts) for provider in PROVIDERS}
+    for root in roots:
+        names = Names(root)
+        for graph in list(graphs_within(root)):
+            editor = Editor(model, root, graph, facts, names, choices.keep)
+            yield _Planner(editor, choices, costs).run()
+
+
+class _Planner:
+    def __init__(self, editor: Editor, choices: Choices, costs: dict[str, Costs]) -> None:
+        self.editor, self.facts, self.choices, self.costs = editor, editor.facts, choices, costs
+        self.reasons: dict[str, dict[ir.Node, str]] = {provider: {} for provider in PROVIDERS}
+        self.matches: defaultdict[ir.Node, list[Match]] = defaultdict(list)
+
+    def run(self) -> GraphPlan:
+        graph = self.editor.graph
+        biases = move_biases(self.editor) if BIASES in self.choices.enabled else []
+        self.bias_adds = {moved.add: moved for moved in biases}
+        steps = self.read_steps()
+        for provider in PROVIDERS:
+            self.reasons[provider] |= reserved(graph, steps, provider, self.facts)
+        layout = _layout_of(graph)
+        regions = self.regions(steps.values(), layout, CUDA)
+        taken = {step.node for region in regions for step in region.steps}
+        for region in regions:
+            self.choose_for_cpu(region)
+        for node in steps.keys() - taken:
+            layout.groups.pop(node, None)
+        regions += self.regions(
+            [step for step in steps.values() if step.node not in taken], layout, CPU
+        )
+        refusals = [
+            Refusal(node, provider, self.reasons[provider][node])
+            for node in graph
+            for provider in PROVIDERS
+            if node in self.reasons[provider] and node not in self.bias_adds
+        ]
+        return GraphPlan(self.editor, regions, biases, refusals)
+
+    def refuse(self, node: ir.Node, reason: str) -> None:
+        for reasons in self.reasons.values():
+            reasons[node] = reason
+
+    def read_steps(self) -> dict[ir.Node, Step]:
+        choices, steps = self.choices, {}
+        for node in self.editor.graph:
+            if table.find(node.domain, node.op_type) is None:
+                continue
+            try:
+                if is_named(node, choices.keep):
+                    raise UnsupportedError("it is kept visible, as asked")
+                steps[node] = read_step(node, self.editor.opset, self.facts)
+            except UnsupportedError as error:
+                self.refuse(node, str(error))
+        matched, skipped = set(), {}
+        for match in find_matches(steps, (*choices.patterns, *catalog.BUILT_IN), self.facts):
+            if match.pattern.name in choices.skipped:
+                skipped |= dict.fromkeys(match.nodes, match.pattern.name)
+            elif match.pattern.name in choices.enabled:
+                self.matches[match.nodes[0]].append(match)
+                matched.update(match.nodes)
+                for node, position in match.coefficients:
+                    steps[node].with_coefficient(position, self.facts)
+        for node, step in list(steps.items()):
+            if node in skipped:
+                self.refuse(node, f"it matches {skipped[node]}, which is skipped")
+            elif step.kind not in choices.enabled and node not in matched:
+                self.refuse(node, f"it matches no chosen pattern, and fusing {step.kind} is off")
+            else:
+                continue
+            del steps[node]
+        return steps
+
+    def regions(self, steps: Iterable[Step], layout: Layout, provider: str) -> list[Region]:
+        reasons, costs = self.reasons[provider], self.costs[provider]
+        grower = Grower((step for step in steps if step.node not in reasons), layout, costs)
+        closed: dict[Group | None, str] = {}
+        for node in reversed(grower.steps):
+            for match in self.matches.get(node, ()):
+                is_users = match.pattern in self.choices.patterns
+                is_seed = is_users or match.pattern not in catalog.FAMILIES
+                is_free = is_seed and all(
+                    n in grower.steps and len(layout.groups[n].steps) == 1 for n in match.nodes
+                )
+                if is_free and (is_users or self.is_self_contained(match)):
+                    closed[grower.seed(match.nodes, close=is_users)] = match.pattern.name
+        grower.grow()
+        regions = []
+        for group in grower.groups():
+            try:
+                if not (group.is_closed or self.pays(group, provider)):
+                    raise UnsupportedError(_why_not(group))
+                regions.append(
+                    self.region(group, provider, closed[group] if group.is_closed else None)
+                )
+            except UnsupportedError as error:
+                reasons.update((step.node, str(error)) for step in group.steps)
+        return regions
+
+    def is_self_contained(self, match: Match) -> bool:
+        """Whether a match is an activation: as one, it has a cheaper form that a cut would lose."""
+        return len(set(match.values.values())) == 1 and bool(
+            match.coefficients or match.pattern is catalog.mish
+        )
+
+    def pays(self, group: Group, provider: str) -> bool:
+        moved = self.bias_adds.get(group.steps[0].node)
+        # ONNX Runtime adds a Conv's bias on CUDA with a slow kernel of cuDNN's.
+        is_conv_bias = moved is not None and moved.product.op_type == "Conv" and provider == CUDA
+        return is_conv_bias or self.costs[provider].pays(group.unfused, group.fused)
+
+    def region(self, group: Group, provider: str, name: str | None) -> Region:
+        steps, costs = group.steps, self.costs[CUDA]
+        inputs, outputs = boundary(steps)
+        lower(body := body_of(steps, inputs, outputs))
+        matches = (match for step in steps for match in self.matches.get(step.node, ()))
+        found, idioms = name_region(steps, matches, self.facts)
+        saved = max(sum(map(costs.unfused_traffic, steps)) - costs.traffic(inputs, outputs), 0)
+        return Region(
+            name or found, idioms, steps, inputs, outputs, body, group.position, {provider}, saved
+        )
+
+    def choose_for_cpu(self, region: Region) -> None:
+        layout = Layout({step.node: place for place, step in enumerate(region.steps)}, {})
+        inner = self.regions(region.steps, layout, CPU)
+        if inner and len(inner[0].steps) == len(region.steps):
+            region.providers.add(CPU)
+        else:
+            region.inner = inner
+
+
+def _layout_of(graph: ir.Graph) -> Layout:
+    places: dict[ir.Node, int] = {}
+    pinned: dict[ir.Value, int] = {}
+    for place, node in enumerate(graph):
+        places[node] = place
+        for inner in (nested for held in subgraphs(node) for nested in graphs_within(held)):
+            places.update(dict.fromkeys(inner, place))
+            for value in inner.outputs:
+                pinned.setdefault(value, place)
+    return Layout(places, pinned)
+
+
+def _why_not(group: Group) -> str:
+    if len(group.steps) > 1:
+        return "a kernel for it and its neighbours would save too little"
+    if group.obstacle:
+        return f"alone it gains nothing, and it cannot join its neighbours: {group.obstacle}"
+    return "alone it gains nothing, and no node beside it can be fused"

@@ -1,0 +1,208 @@
+"""The nodes that are left to ONNX Runtime, because it fuses them better or somebody looks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnxfuse.custom_ops.body import CPU
+from onnxfuse.patterns.cleanup.editor import attribute, is_op
+from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.steps import Kind, Step
+
+Steps: TypeAlias = Mapping[ir.Node, Step]
+Reasons: TypeAlias = Iterator[tuple[ir.Node, str]]
+
+_CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
+_BLOCKED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid")
+_BLOCKED_OPS = (
+    "MaxPool",
+    "AveragePool",
+    "GlobalAveragePool",
+    "GlobalMaxPool",
+    "Resize",
+    "Upsample",
+)
+
+
+def reserved(graph: ir.Graph, steps: Steps, provider: str, facts: Facts) -> dict[ir.Node, str]:
+    """Those of `steps` that stay out of a provider's regions, each with its reason."""
+    found = [_preprocessing(graph, facts), _quantized_groups(steps), _around_products(steps, facts)]
+    if provider == CPU:
+        found.append(_convolution_tails(graph, steps, facts))
+    return {node: reason for reasons in found for node, reason in reasons if node in steps}
+
+
+def _producer(node: ir.Node, position: int = 0) -> ir.Node | None:
+    value = node.inputs[position] if position < len(node.inputs) else None
+    return None if value is None else value.producer()
+
+
+def _only_user(node: ir.Node | None) -> ir.Node | None:
+    if node is None or node.outputs[0].is_graph_output():
+        return None
+    uses = node.outputs[0].uses()
+    return uses[0][0] if len(uses) == 1 else None
+
+
+def _is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and is_op(node, *op_types)
+
+
+def _has_constant(node: ir.Node, facts: Facts) -> bool:
+    return any(map(facts.is_constant, node.inputs))
+
+
+def _preprocessing(graph: ir.Graph, facts: Facts) -> Reasons:
+    reason = "loaders such as insightface choose their preprocessing by this node's name"
+    for image in graph.inputs:
+        if len(facts.shape(image) or ()) == 4 and len(users := image.consumers()) == 1:
+            (first,) = users
+            second = _only_user(first) if is_op(first, "Sub", "Mul") else None
+            is_pair = second is not None and {first.op_type, second.op_type} == {"Sub", "Mul"}
+            if second and is_pair and _has_constant(first, facts) and _has_constant(second, facts):
+                yield from ((first, reason), (second, reason))
+
+
+def _quantized_groups(steps: Steps) -> Reasons:
+    """Quantization beside an op that is not elementwise, and all that is quantized along with it."""
+
+    def is_elementwise(node: ir.Node | None) -> bool:
+        return node in steps and steps[node].kind is Kind.ELEMENTWISE and not steps[node].is_alias
+
+    def is_tail(node: ir.Node | None) -> bool:
+        """Whether it is an op of ONNX Runtime's, or the bias and activation that fuse into one."""
+        for op_types in (("Relu", "Clip"), ("Add",)):
+            if node is not None and is_op(node, *op_types) and node in steps:
+                before = [value.producer() for value in node.inputs if value is not None]
+                node = next(
+                    (
+                        n
+                        for n in before
+                        if n is not None and n.op_type not in ("Constant", "DequantizeLinear")
+                    ),
+                    node,
+                )
+        return node is not None and not is_elementwise(node)
+
+    pending = [
+        node
+        for node in steps
+        if (
+            is_op(node, "DequantizeLinear")
+            and not all(map(is_elementwise, node.outputs[0].consumers()))
+        )
+        or (is_op(node, "QuantizeLinear") and is_tail(_producer(node)))
+    ]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop()), "ONNX Runtime fuses this quantized group into integer ops"
+        before = [value.producer() for value in node.inputs if value is not None]
+        after = [user for value in node.outputs for user in value.consumers()]
+        if is_op(node, "QuantizeLinear"):
+            linked = [*(n for n in after if is_op(n, "DequantizeLinear")), before[0]]
+        elif is_op(node, "DequantizeLinear"):
+            quantized = (
+                n for n in after if _is_op(_only_user(n), "QuantizeLinear", "Relu", "Clip")
+            )
+            linked = [*quantized, before[0] if _is_op(before[0], "QuantizeLinear") else None]
+        else:
+            linked = [n for n in before if _is_op(n, "DequantizeLinear", "Add")]
+            linked += [n for n in after if is_op(n, "QuantizeLinear", "Relu", "Clip")]
+        for other in linked:
+            if other in steps and other not in seen:
+                seen.add(other)
+                pending.append(other)
+
+
+def _around_products(steps: Steps, facts: Facts) -> Reasons:
+    for node in steps:
+        before = _producer(node) if node.op_type in ("BatchNormalization", "Cast") else None
+        if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and _only_user(before):
+            yield node, "ONNX Runtime folds it into the Conv's weights"
+        elif is_op(node, "Cast") and _is_op(before, "MatMulInteger"):
+            scale = _only_user(node)
+            bias = _only_user(scale) if _is_op(scale, "Mul") else None
+            tail = (
+                [node, scale, *(_producer(scale, n) for n in range(2))]
+                if scale and is_op(scale, "Mul")
+                else []
+            )
+            tail += [bias] if bias and is_op(bias, "Add") and _has_constant(bias, facts) else []
+            yield from ((n, "ONNX Runtime fuses it into the integer MatMul") for n in tail if n)
+        elif is_op(node, "Transpose") and _swaps_last_axes(node, facts):
+            users = node.outputs[0].consumers()
+            if users and all(is_op(user, "MatMul", "Gemm") for user in users):
+                yield node, "ONNX Runtime folds it into the MatMul"
+
+
+def _swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
+    rank = len(facts.shape(node.inputs[0]) or ())
+    order = list(attribute(node, "perm", range(rank)[::-1]))
+    return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
+
+
+def _convolution_tails(graph: ir.Graph, steps: Steps, facts: Facts) -> Reasons:
+    """ONNX Runtime's CPU Conv takes in what follows it. In two dimensions it also keeps tensors in
+    a blocked layout through some ops, where ours would force a reordering before and after."""
+    blocked: set[ir.Value | None] = set()
+    open_ends: set[ir.Value | None] = set()  # a Conv that could still take an activation
+    for node in graph:
+        if node.domain or not node.outputs:
+            continue
+        result, variables = (
+            node.outputs[0],
+            [v for v in node.inputs if v is not None and not facts.is_constant(v)],
+        )
+        if node.op_type == "Conv":
+            if facts.dtype(result) == ir.DataType.FLOAT or facts.is_constant(node.inputs[1]):
+                open_ends.add(result)
+            if (
+                facts.dtype(result) == ir.DataType.FLOAT
+                and len(facts.shape(node.inputs[1]) or ()) == 4
+            ):
+                blocked.add(result)
+            continue
+        if not variables or not (blocked or open_ends):
+            continue
+        is_in_layout = all(value in blocked for value in variables)
+        is_only_user = len(variables[0].uses()) == 1 and not variables[0].is_graph_output()
+        follows_conv = len(variables) == 1 and variables[0] in open_ends and is_only_user
+        if follows_conv and _is_per_channel(node, facts):
+            open_ends.add(result)
+            yield node, "on the CPU, ONNX Runtime folds it into the Conv"
+        elif follows_conv and node.op_type in _CONV_ACTIVATIONS:
+            yield node, "on the CPU, ONNX Runtime applies it inside the Conv"
+        elif is_in_layout and _keeps_layout(node, variables):
+            if node.op_type in ("Add", "Sum") and any(value in open_ends for value in variables):
+                open_ends.add(result)
+            yield (
+                node,
+                "on the CPU, ONNX Runtime runs it in the blocked layout of the Convs around it",
+            )
+        else:
+            continue
+        if is_in_layout:
+            blocked.add(result)
+
+
+def _is_per_channel(node: ir.Node, facts: Facts) -> bool:
+    if node.op_type not in ("Add", "Mul"):
+        return node.op_type == "BatchNormalization"
+    rank = len(facts.shape(node.outputs[0]) or ())
+    shape = next((facts.shape(value) for value in node.inputs if facts.is_constant(value)), None)
+    return (
+        shape is not None
+        and len(shape) in (rank - 1, rank)
+        and all(dim == 1 for dim in shape[len(shape) - rank + 2 :])
+    )
+
+
+def _keeps_layout(node: ir.Node, variables: list[ir.Value]) -> bool:
+    if node.op_type in ("Add", "Sum", "Mul"):
+        return len(variables) == len(node.inputs)
+    if node.op_type == "Concat":
+        return attribute(node, "axis") == 1  # type: ignore[no-any-return]
+    return node.op_type in (*_BLOCKED_ACTIVATIONS, *_BLOCKED_OPS, "BatchNormalization")
