@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 from onnxfuse.patterns.attention import fuse_attention, swap_attention
 from onnxfuse.patterns.cleanup import clean
-from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 HEADS = """
     q4 = Reshape(q3, split)  q = Transpose<perm = [0, 2, 1, 3]>(q4)
@@ -143,7 +143,8 @@ def test_one_head_without_an_axis():
 def test_heads_folded_into_the_batch():
     model = model_of(
         "float[3,2,5,8] x, float[3,1,5,5] mask",
-        f"""flat = Constant<value_ints = [6, 5, -1]>()  full = Constant<value_ints = [3, 2, 5, -1]>()
+        f"""flat = Constant<value_ints = [6, 5, -1]>()
+        full = Constant<value_ints = [3, 2, 5, -1]>()
         a = Neg(x)  b = Tanh(x)  q = Reshape(a, flat)  k3 = Reshape(b, flat)  c = Abs(x)
         v = Reshape(c, flat)  k = Transpose<perm = [0, 2, 1]>(k3)  {SCORES}
         s4 = Reshape(s, full)  m4 = Add(s4, mask)  m = Reshape(m4, flat)  p = Softmax(m)

@@ -4,10 +4,10 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from onnxfuse.patterns.cleanup import clean, fix_shapes
 from shape_graphs import random_model, runs
 from support import assert_close, normal, op_types, parse, random_feeds, truth
+
+from onnxfuse.patterns.cleanup import clean, fix_shapes
 
 
 def cleaned(proto, **options):
@@ -133,9 +133,9 @@ def test_a_flattened_transpose_is_one_transpose():
 
 def test_a_gemm_between_reshapes_is_a_matmul():
     body = f"""{DIMS} rows = Reshape(x, flat)  out = Gemm(rows, w, b)
-        target = Concat<axis = 0>(n, s, width)  y = Reshape(out, target)"""
+        target = Concat<axis = 0>(n, s, width)  y = Reshape<allowzero = 1>(out, target)"""
     model = graph(body, **INDICES, flat=[-1, 6], width=[4], w=normal(6, 4), b=normal(4))
-    check(model, "MatMul Add", *SIZES[:2])
+    check(model, "MatMul Add", *SIZES)
 
 
 @pytest.mark.parametrize(("fill", "left"), [(0, "Conv"), (1, "Pad Conv")])

@@ -3,10 +3,10 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from onnxfuse.patterns.facts import infer
 from shape_graphs import expose, random_model, runs
 from support import normal, parse, random_feeds, truth
+
+from onnxfuse.patterns.facts import infer
 
 
 def analyse(proto, **options):
@@ -76,7 +76,8 @@ def test_shapes_of_single_ops_are_those_of_a_run(node, size):
 
 
 def test_a_shared_name_is_a_hint_and_no_proof():
-    model = parse("""g (float[N,8] a, float[N,8] b, float[-1,8] c) => (float[5,8] y) <float[3,8] s> {
+    model = parse("""g (float[N,8] a, float[N,8] b, float[-1,8] c) => (float[5,8] y)
+        <float[3,8] s> {
         s = Add(a, b)  t = Add(s, a)  y = Add(t, c)
     }""")
     facts, v = analyse(model)
@@ -97,9 +98,12 @@ def test_a_product_proves_equality_only_if_it_always_runs():
 
     assert inner("y = MatMul(x, w)") == 6
     assert inner("unused = MatMul(x, w)  y = Relu(x)") != 6
-    assert 6 != inner("""y = If(c) <
+    assert (
+        inner("""y = If(c) <
         then_branch = a () => (float[] p) { p = MatMul(x, w) },
         else_branch = b () => (float[] q) { q = Relu(x) }>""")
+        != 6
+    )
 
 
 @pytest.mark.parametrize(("ir_version", "constant"), [(3, True), (4, False)])
@@ -187,7 +191,9 @@ def test_types_flow_back_to_an_unknown_op():
 def test_endless_recursion_and_growing_polynomials_end():
     squares = " ".join(f"t{i} = Add(s{i}, one)  s{i + 1} = Mul(t{i}, t{i})" for i in range(60))
     model = parse(
-        f"""g (float[N] x) => (float[] y, int64[] s60) {{ y = local.F(x)  s0 = Shape(x)  {squares} }}
+        f"""g (float[N] x) => (float[] y, int64[] s60) {{
+            y = local.F(x)  s0 = Shape(x)  {squares}
+        }}
         <domain: "local", opset_import: ["local": 1]> F (p) => (r) {{ r = local.F(p) }}""",
         domains=["local"],
         one=1,

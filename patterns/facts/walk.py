@@ -22,6 +22,7 @@ RANDOM_OPS = frozenset(
 )
 # These read their inputs on the host, and write on the device.
 _GENERATORS = ("ConstantOfShape", "Range")
+SHAPED_LIKE = "onnxfuse.shaped_like"  # In a value's `meta`: the input whose shape it is sure to have.
 MAX_NESTING = 48  # Subgraphs and calls inside one another.
 MAX_GUESSED_LOOPS = 3  # A loop's body is walked up to four times, so nested loops multiply.
 MAX_CALLED_NODES = 1_000_000  # Nodes walked inside functions, over all call sites.
@@ -148,6 +149,8 @@ class Walk:
             )
             for info, value in zip(outputs, node.outputs, strict=True):
                 info.dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+                if (like := value.meta.get(SHAPED_LIKE)) is not None and site.has(like):
+                    info.dims = site.input(like).shape
             return outputs, None
         self.skipped_call |= op == "SequenceMap"
         typed = self._apply_rules(site, types, outputs)
