@@ -78,10 +78,11 @@ _FORMATS = {
 # (log(1 + e) - e) / e^2 on [0, 1]: 3e-8.
 _LOG1P = (-0.49999648, 0.3332133, -0.24857217, 0.19153848, -0.13754188, 0.07920883, -0.0300683,
           0.0053654225)
-# atanh(erf(x)) / x - 1 in x^2, for |x| <= 4: 2e-8, weighted by max(1.2, |x|) for Gelu's sake. With
-# fewer terms Gelu's tail is worse than ONNX Runtime's. It keeps rising beyond 4, so needs no clamp.
-_ERF = (0.12837918, 0.10277193, -0.00020533263, -0.0005977041, 7.125951e-05, 5.2234174e-07,
-        -1.1076362e-06, 1.3391671e-07, -7.088022e-09, 1.4505203e-10)
+# log2(erfc(x)) / x on [0, 4]: 8e-9 of erf(x), weighted by max(1.2, x) for Gelu's sake.
+_ERFC = (-1.627907, -0.9184474, -0.14828049, 0.027648399, 0.00019522726, -0.0023637526,
+         0.00088805635, -0.00016217871, 1.2459657e-05)
+# (2^r - 1) / r for |r| <= 1/2: 1e-8.
+_EXP2 = (0.6931472, 0.24022649, 0.055503674, 0.009618309, 0.0013387388, 0.0001538284)
 # (f(x) - x) / x^3 in x^2.
 _SIN = (-0.16666655, 0.008332954, -0.00019801334, 2.5876568e-06)  # |x| <= 1.66: 2e-8
 _TAN = (0.33332944, 0.13344114, 0.05298796, 0.02588258, 0.0008809445, 0.01065883)  # 0.83: 4e-8
@@ -103,6 +104,12 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
     return total
+
+
+def _times_polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """x times a polynomial, as two chains side by side, which takes 30% off Gelu on AVX2."""
+    even, odd = (_polynomial(x * x, coefficients[start::2]) for start in (0, 1))
+    return fma(x, even, x * x * odd)
 
 
 def _odd_series(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -181,8 +188,35 @@ def _tanh(x: Expr) -> Expr:
     return _with_sign_of(x, fma(excess, q + r, r) / fma(excess, q + r, q))
 
 
-def _atanh_of_erf(x: Expr) -> Expr:
-    return fma(x, _polynomial(x * x, _ERF), x)
+def _exp2_parts(x: Expr) -> tuple[Expr, Expr]:
+    """`scale` and `rest` with 2^x = scale (1 + rest), as long as that is a normal float32."""
+    form = _FORMATS[x.dtype]
+    rounded = x + (form.rounder + form.bias)
+    r = x - (rounded - (form.rounder + form.bias))
+    return _from_exponent(_bits(rounded), x.dtype), _times_polynomial(r, _EXP2)
+
+
+def _normal_exp2(x: Expr) -> Expr:
+    scale, rest = _exp2_parts(x)
+    return fma(scale, rest, scale)
+
+
+def _log2_erfc(x: Expr) -> tuple[Expr, Expr]:
+    """Whether erfc(|x|) is too small to matter beside 1, and if not, its logarithm."""
+    return abs(x) > 4.2, _times_polynomial(abs(x), _ERFC)
+
+
+def _erf(x: Expr) -> Expr:
+    vanishes, logarithm = _log2_erfc(x)
+    scale, rest = _exp2_parts(logarithm)
+    return _with_sign_of(x, where(vanishes, 1, fma(-scale, rest, 1 - scale)))
+
+
+def _one_plus_erf(x: Expr) -> Expr:
+    """Gelu's gate, without the cancellation for negative x."""
+    vanishes, logarithm = _log2_erfc(x)
+    erfc = where(vanishes, 0, function("normal_exp2", logarithm))
+    return where(x < 0, erfc, 2 - erfc)
 
 
 def _sinh(x: Expr) -> Expr:
@@ -342,7 +376,8 @@ _FORMULAS: Mapping[tuple[str, DType], _Formulas] = {
     (CPU, DType.float64): _CPU,
     (CPU, DType.float32): {
         **_CPU,
-        "erf": lambda x: _tanh(_atanh_of_erf(x)),
+        "normal_exp2": _normal_exp2,
+        "erf": _erf,
         "sinh": _sinh,
         "pow": _pow,
         "sin": lambda x: _wave("sin", x, 0),
@@ -354,7 +389,7 @@ _FORMULAS: Mapping[tuple[str, DType], _Formulas] = {
     },
     # CUDA's library is inlined, and has the hardware's exponential and reciprocal to draw on.
     (CUDA, DType.float64): {**_EVERYWHERE, **_EXACT_DIVISION},
-    (CUDA, DType.float32): _EVERYWHERE,
+    (CUDA, DType.float32): {**_EVERYWHERE, "normal_exp2": lambda x: function("exp2", x)},
 }
 
 
@@ -373,8 +408,7 @@ def _combine(expr: Expr) -> Expr:
     if expr.primitive == "add" and expr.dtype is DType.float32:
         for one, other in (expr.operands, expr.operands[::-1]):
             if one.value == 1 and (x := _argument_of("erf", other)) is not None:
-                # Gelu's gate, without the cancellation for negative x.
-                return 2 * function("sigmoid", 2 * _atanh_of_erf(x))
+                return _one_plus_erf(x)
     return expr
 
 
