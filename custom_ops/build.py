@@ -31,9 +31,12 @@ class Build:
 
 
 @functools.lru_cache(maxsize=32)
-def build(functions: bytes, target: Target) -> tuple[Build, ...]:
-    """Compiles a model's regions. `functions` is a `ModelProto` that needs only its functions and
-    operator set imports. When the cache has the result, onnx and the code generators stay unimported."""
+def build(functions: bytes, target: Target, idle: tuple[str, ...] = ()) -> tuple[Build, ...]:
+    """Compiles a model's regions, except the `idle` ones.
+
+    `functions` is a `ModelProto` that needs only its functions and operator set imports. When the
+    cache has the result, onnx and the code generators are not even imported.
+    """
 
     def compile_all() -> bytes:
         import onnx
@@ -42,9 +45,11 @@ def build(functions: bytes, target: Target) -> tuple[Build, ...]:
 
         model = onnx.load_from_string(functions)
         domains = dict.fromkeys(f.domain for f in model.functions if is_fused_domain(f.domain))
-        return marshal.dumps([astuple(_build_domain(model, domain, target)) for domain in domains])
+        return marshal.dumps(
+            [astuple(_build_domain(model, domain, target, idle)) for domain in domains]
+        )
 
-    key = ("library", cache.generator_version(), marshal.version, target, functions)
+    key = ("library", cache.version_of(), marshal.version, target, idle, functions)
     entries = marshal.loads(cache.remember(key, compile_all))
     return tuple(Build(*fields, Block(*block)) for *fields, block in entries)  # type: ignore[call-arg]
 
@@ -79,9 +84,12 @@ def bodies_for(
     return bodies, problems
 
 
-def _build_domain(model: onnx.ModelProto, domain: str, target: Target) -> Build:
+def _build_domain(
+    model: onnx.ModelProto, domain: str, target: Target, idle: tuple[str, ...]
+) -> Build:
     from onnxfuse.custom_ops.library import build_library
 
     bodies, problems = bodies_for(model, domain, target.provider)
+    bodies = {name: body for name, body in bodies.items() if name not in idle}
     block, objects = build_library(domain, bodies, target) if bodies else (Block(b"", {}), {})
     return Build(domain, tuple(bodies), tuple(problems), objects, block)

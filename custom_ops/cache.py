@@ -21,10 +21,10 @@ def folder() -> Path:
 
 
 @functools.cache
-def generator_version() -> str:
-    """A digest of the code that generates kernels, for entries whose key is not their source."""
+def version_of(package: Path = Path(__file__).parent) -> str:
+    """A digest of the code in a folder, for entries whose key is not their own source."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*")):
+    for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".cuh"):
             digest.update(path.read_bytes())
     return digest.hexdigest()

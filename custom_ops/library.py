@@ -62,7 +62,7 @@ def host_objects(
         return assemble(translate(exports), processor, effort=1)
 
     symbols = tuple(map(symbol_of, exports))
-    return {symbols: cache.remember((symbols, cache.generator_version(), processor), build)}
+    return {symbols: cache.remember((symbols, cache.version_of(), processor), build)}
 
 
 def compile_programs(

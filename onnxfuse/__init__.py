@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxfuse.explaining import explain as explain
     from onnxfuse.extending import custom_op as custom_op
     from onnxfuse.extending import formula as formula
+    from onnxfuse.extending import pattern as pattern
     from onnxfuse.patching import enabled as enabled
     from onnxfuse.pipeline import optimize as optimize
     from onnxfuse.registration import register as register
@@ -45,6 +46,7 @@ _HOMES = {
     "formula": "extending",
     "explain": "explaining",
     "optimize": "pipeline",
+    "pattern": "extending",
     "register": "registration",
     "running_regions": "registration",
     "unfuse": "unfusing",

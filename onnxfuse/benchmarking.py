@@ -54,6 +54,8 @@ class Benchmark(Summary):
         a: The first model's times.
         b: The second model's times.
         regions: The time of each function that ran as a kernel in the second model.
+        replayed: The second model's times with `cuda_graphs=True`, where that has an effect.
+        replay_obstacle: On CUDA, why it has none.
     """
 
     provider: str
@@ -62,6 +64,8 @@ class Benchmark(Summary):
     a: Measurement
     b: Measurement
     regions: tuple[RegionTime, ...]
+    replayed: Measurement | None = None
+    replay_obstacle: str | None = None
 
     @property
     def speedup(self) -> Speedup:
@@ -71,7 +75,10 @@ class Benchmark(Summary):
     def to_dict(self) -> dict[str, Any]:
         """The attributes, for JSON, with each timing as its median and spread."""
         fields = dataclasses.asdict(self)
-        for key, timing in (("a", self.a.timing), ("b", self.b.timing)):
+        for key, model in (("a", self.a), ("b", self.b), ("replayed", self.replayed)):
+            if model is None:
+                continue
+            timing = model.timing
             del fields[key]["timing"]
             fields[key] |= {"median_seconds": timing.median, "spread_seconds": timing.spread}
         verdict = {**dataclasses.asdict(self.speedup), "is_noise": self.speedup.is_noise}
@@ -89,9 +96,15 @@ class Benchmark(Summary):
                 f"{model.timing.spread / model.timing.median:.1%}",
                 _duration(model.load_seconds),
             ]
-            for label, model in (("A", self.a), ("B", self.b))
+            for label, model in (("A", self.a), ("B", self.b), ("B", self.replayed))
+            if model
         ]
         yield [["model", "median", "spread", "load"], *rows]
+        if self.replayed:
+            ratio = speedup(self.a.timing, self.replayed.timing).ratio
+            yield f"With cuda_graphs=True, B runs at {ratio:.2f}x A's speed."
+        elif self.replay_obstacle:
+            yield f"B cannot be replayed from a CUDA graph: {self.replay_obstacle}."
         if self.regions:
             yield self._breakdown()
             launches = " On CUDA it times launches, not kernels." * (self.provider == "cuda")
@@ -130,6 +143,7 @@ def bench(
     threads: int | None = None,
     seconds: float = 3.0,
     custom_ops: Sequence[Any] = (),
+    patterns: Sequence[Any] = (),
 ) -> Benchmark:
     """Time model `b` against model `a`, both at ONNX Runtime's default optimisation level.
 
@@ -144,6 +158,7 @@ def bench(
         threads: The size of ONNX Runtime's thread pool. By default, one thread for each core.
         seconds: How long to time for. Slow models take longer, since there are at least 7 rounds.
         custom_ops: Functions made with `onnxfuse.custom_op` that the models call.
+        patterns: Your own patterns, for the default `b`. An op that one calls goes in `custom_ops`.
 
     Raises:
         ModelError: A model cannot be loaded.
@@ -158,7 +173,8 @@ def bench(
     first = Subject.load(a, custom_ops)
     next(feeds.candidates(first.model, inputs, shapes))  # Fail before the slow steps.
     if b is None:
-        second = Subject(onnxfuse.optimize(first.model).model, "fused", custom_ops)
+        fused = onnxfuse.optimize(first.model, patterns=patterns, custom_ops=first.custom_ops)
+        second = Subject(fused.model, "fused", first.custom_ops)
     else:
         second = Subject.load(b, custom_ops)
 
@@ -172,12 +188,16 @@ def bench(
         session_b, load_b = _timed_open(second, options(), chosen)
         fed, _ = first.first_run(session_a, inputs, shapes)
         second.run(session_b, fed)
+        runners = {"a": bound_runner(session_a, fed), "b": bound_runner(session_b, fed)}
+        where, kernels = running.provider_name(session_b), set(session_b.regions)
+        obstacle = None
+        if where == "cuda":
+            session_b, load_replayed = _timed_open(second, options(), chosen, cuda_graphs=True)
+            if not (obstacle := session_b.cuda_graphs.obstacle):
+                runners["replayed"] = bound_runner(session_b, fed)
     with progress.stage("Timing"):
-        timings = race(
-            {"a": bound_runner(session_a, fed), "b": bound_runner(session_b, fed)}, seconds
-        )
-    where, kernels = running.provider_name(session_b), set(session_b.regions)
-    del session_a, session_b
+        timings = race(runners, seconds)
+    del session_a, session_b, runners
 
     with progress.stage("Profiling"):
         before, after = (
@@ -191,15 +211,19 @@ def bench(
         Measurement(first.name, timings["a"], load_a, sum(node.seconds for node in before)),
         Measurement(second.name, timings["b"], load_b, sum(node.seconds for node in after)),
         tuple(profiling.by_region(before, after, second.model, kernels)),
+        Measurement("with CUDA graphs", timings["replayed"], load_replayed)
+        if "replayed" in timings
+        else None,
+        obstacle,
     )
 
 
 def _timed_open(
-    subject: Subject, options: ort.SessionOptions, chosen: Sequence[str]
+    subject: Subject, options: ort.SessionOptions, chosen: Sequence[str], **extra: Any
 ) -> tuple[Any, float]:
     with saving.for_ort(subject.model) as source:
         start = time.perf_counter()
-        session = subject.open_from(source, options, chosen)
+        session = subject.open_from(source, options, chosen, **extra)
         return session, time.perf_counter() - start
 
 

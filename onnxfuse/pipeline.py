@@ -6,12 +6,12 @@ import contextlib
 import gc
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
-from onnxfuse import loading, progress, saving
+from onnxfuse import loading, own_ops, progress, saving
 from onnxfuse.checking import Findings, check_regions
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, is_fused_domain
 from onnxfuse.errors import InputError
@@ -20,6 +20,7 @@ from onnxfuse.patterns.cleanup.editor import editable_roots, graphs_within, is_n
 from onnxfuse.patterns.facts import infer
 from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.patterns.planning import Choices, GraphPlan
+from onnxfuse.replacing import replace_matches
 from onnxfuse.report import Refusal, RegionReport, Report
 from onnxfuse.selection import ATTENTION, CLEANUP, choose
 
@@ -57,6 +58,7 @@ def optimize(
     skip: Collection[str] = (),
     keep: Collection[str] = (),
     patterns: Sequence[NamedPattern] = (),
+    custom_ops: Sequence[own_ops.OwnOp] = (),
     ort_ops: bool = False,
     check: bool = True,
 ) -> Result:
@@ -68,7 +70,8 @@ def optimize(
         only: The patterns and stages to use, as `onnxfuse patterns` lists them. By default, all.
         skip: Those to leave out. A skipped pattern's matches stay unfused.
         keep: Nodes or values that stay visible.
-        patterns: Your own patterns. Each match becomes a region of that name.
+        patterns: Your own patterns. Each match becomes a region, or a call of your op.
+        custom_ops: Your own ops in the model. Formulas are fused, and the rest fused around.
         ort_ops: Save attention as ONNX Runtime's own op, for loaders other than `InferenceSession`.
         check: Run each distinct kernel against its original ops, and leave it out if they differ.
     """
@@ -81,7 +84,8 @@ def optimize(
             is_fused_domain(function.domain) for function in copy.functions.values()
         )
         if not report.was_fused:
-            _fuse(copy, choices, report, check)
+            formulas = own_ops.apply(copy, custom_ops)
+            _fuse(copy, replace(choices, formulas=formulas), report, check)
         if ort_ops:
             rewriting.use_ort_attention(copy)
         report.nodes_after = count_nodes(copy)
@@ -138,6 +142,7 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
         )
     with progress.stage("Planning regions"):
         facts = infer(model)
+        choices = replace_matches(model, facts, choices, report, check)
         roots = [*editable_roots(model), *(function.graph for function in wrapped)]
         plans = list(planning.plan(model, roots, facts, choices))
     regions = [
@@ -160,7 +165,7 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
     with progress.stage("Rewriting"):
         rewriter = rewriting.Rewriter(model, wrapped)
         rewriter.apply(plans)
-        report.regions = _describe(rewriter, findings)
+        report.regions += _describe(rewriter, findings)
         report.checked_on = findings.providers
         rewriting.seal(model)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import onnxruntime as ort
@@ -71,9 +70,9 @@ def register_ops(options: ort.SessionOptions, ops: Sequence[PythonOp]) -> None:
 
 
 def register_functions(
-    options: ort.SessionOptions, functions: bytes, providers: Providers
+    options: ort.SessionOptions, functions: bytes, providers: Providers, idle: tuple[str, ...] = ()
 ) -> tuple[str, ...]:
-    """`register`, for what `functions_of` returned."""
+    """`register`, for what `functions_of` returned. The `idle` regions need no kernel."""
     if _MARK not in functions:
         return ()
     target = choice.target_for(providers)
@@ -85,7 +84,7 @@ def register_functions(
         choice.warn_unfused(f"{first} comes first, and should see the whole graph")
         return ()
     try:
-        builds = build(functions, target)
+        builds = build(functions, target, idle)
     except CudaError as error:
         problem = choice.cuda_problem() or f"{error}; {choice.install_hint()}"
         raise ProviderError(f"cannot compile CUDA kernels: {problem}") from error
@@ -96,23 +95,13 @@ def register_functions(
     return tuple(name for domain_build in builds for name in domain_build.regions)
 
 
-@contextlib.contextmanager
-def contents_of(model: str | os.PathLike[str] | bytes) -> Iterator[wire.Buffer]:
-    """A serialized model, mapped instead of read if it is a file."""
-    if isinstance(model, bytes):
-        yield model
-        return
-    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        yield data
-
-
 def functions_of(model: Source) -> bytes:
     """A model's functions and operator set imports, as a serialized `ModelProto`."""
     if isinstance(model, str | os.PathLike | bytes):
-        with contextlib.suppress(OSError, ValueError), contents_of(model) as data:
+        with contextlib.suppress(OSError, ValueError), wire.contents_of(model) as data:
             if wire.is_model(data):
                 return wire.functions_only(data)
-            if data[4:8] == b"ORTM":  # ONNX Runtime's own format, which has no functions
+            if wire.is_ort_format(data):
                 return b""
     import onnx
     import onnx_ir as ir

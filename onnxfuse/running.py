@@ -67,9 +67,13 @@ class Subject:
             return self.open_from(source, options, providers)
 
     def open_from(
-        self, source: str | bytes, options: ort.SessionOptions, providers: Sequence[Any]
+        self,
+        source: str | bytes,
+        options: ort.SessionOptions,
+        providers: Sequence[Any],
+        **extra: Any,
     ) -> ort.InferenceSession:
-        extra: dict[str, Any] = {"custom_ops": self.custom_ops} if self.custom_ops else {}
+        extra["custom_ops"] = self.custom_ops
         with _blaming(ModelError, f"{self.name}: ONNX Runtime cannot load it"):
             session = onnxfuse.InferenceSession(source, options, list(providers), **extra)
         session.disable_fallback()  # A failure on CUDA must not become a result from the CPU.

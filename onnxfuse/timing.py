@@ -79,10 +79,13 @@ def speedup(baseline: Timing, candidate: Timing) -> Speedup:
 def bound_runner(session: ort.InferenceSession, feeds: Feeds) -> Callable[[], Any]:
     """A function that runs `session` to the end, with inputs and outputs on its device.
 
-    It returns the IOBinding that holds the outputs.
+    It returns the IOBinding that holds the outputs, unless it replays a CUDA graph.
     """
     if any(array.dtype.kind in "OSU" for array in feeds.values()):
         return lambda: session.run(None, feeds)  # Strings cannot be bound.
+    graphs = getattr(session, "cuda_graphs", None)
+    if graphs is not None and graphs.is_capturing and (replay := graphs.launcher(session, feeds)):
+        return replay  # type: ignore[no-any-return]
     cuda = session.get_provider_options().get(CUDA)
     device = ("cpu", 0) if cuda is None else ("cuda", int(cuda.get("device_id", 0)))
     binding = session.io_binding()

@@ -26,7 +26,7 @@ _EXTREME = (math.nan, math.inf, -math.inf, 1e-45, -1e-39, 6e-8, 100.0, -100.0, 6
 
 
 def trials(
-    inputs: Sequence[Source], facts: Facts, *, extremes: bool = True
+    inputs: Sequence[Source], facts: Facts, *, extremes: bool = True, most: float = LARGEST_TRIAL
 ) -> Iterator[list[Arrays]]:
     """For each of a few sets of shapes, smallest first: ordinary inputs, and special ones.
 
@@ -47,7 +47,7 @@ def trials(
     has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
     for resize in resizings[has_shapes:]:
         shapes = [_shape(value, facts, resize) for value, _ in inputs]
-        if sum(map(math.prod, shapes)) <= LARGEST_TRIAL:
+        if sum(map(math.prod, shapes)) <= most:
             rng = np.random.default_rng(0)
             yield [
                 [

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import os
 from collections.abc import Iterator
 from typing import TypeAlias
 
 Buffer: TypeAlias = bytes | mmap.mmap
 GRAPH, OPSET_IMPORT, FUNCTIONS = 7, 8, 25
 _VARINT, _LENGTH = 0, 2
+_EXTERNAL_DATA_KEY = b"\n\x08location"
+
+
+@contextlib.contextmanager
+def contents_of(model: str | os.PathLike[str] | bytes) -> Iterator[Buffer]:
+    """A serialized model, mapped instead of read if it is a file."""
+    if isinstance(model, bytes):
+        yield model
+        return
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
 
 
 def _varint(data: Buffer, at: int) -> tuple[int, int]:
@@ -51,3 +64,20 @@ def is_model(data: Buffer) -> bool:
     """Whether `data` is whole fields to its end, with a graph among them."""
     fields = list(top_fields(data))
     return any(number == GRAPH for number, _, _ in fields) and fields[-1][2] == len(data)
+
+
+def with_functions(data: Buffer, functions: bytes) -> bytes:
+    """A model with other functions and operator set imports."""
+    with memoryview(data) as view:
+        kept = (field for field in top_fields(data) if field[0] not in (OPSET_IMPORT, FUNCTIONS))
+        return b"".join([*(view[start:end] for _, start, end in kept), functions])
+
+
+def is_ort_format(data: Buffer) -> bool:
+    """Whether `data` is in ONNX Runtime's own format, which has no functions."""
+    return data[4:8] == b"ORTM"
+
+
+def may_have_external_data(data: Buffer) -> bool:
+    """False only if all of a model's weights are inside it."""
+    return data.find(_EXTERNAL_DATA_KEY) >= 0

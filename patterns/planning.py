@@ -7,7 +7,7 @@ inside each of them, and among the nodes that are left.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -41,6 +41,8 @@ class Choices:
     keep: Collection[str] = ()
     patterns: Sequence[NamedPattern] = ()
     """The user's own. Each match is a region as it is."""
+    formulas: Mapping[ir.Node, NamedPattern] = field(default_factory=dict)
+    """The nodes that spell out the user's formulas. Each use of one has an entry of its own."""
 
 
 @dataclass(eq=False)
@@ -147,6 +149,11 @@ class _Planner:
                 matched.update(match.nodes)
                 for node, position in match.coefficients:
                     steps[node].with_coefficient(position, self.facts)
+        spelled: defaultdict[NamedPattern, list[ir.Node]] = defaultdict(list)
+        for node in filter(choices.formulas.__contains__, reversed(steps)):
+            spelled[choices.formulas[node]].append(node)
+        for named, nodes in spelled.items():
+            self.matches[nodes[0]].insert(0, Match(named, tuple(nodes), {}, (), self.facts))
         for node, step in list(steps.items()):
             if node in skipped:
                 self.refuse(node, f"it matches {skipped[node]}, which is skipped")

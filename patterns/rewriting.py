@@ -30,6 +30,8 @@ class Identity:
     name: str
     body: Body
     providers: frozenset[str]
+    is_in_attention: bool
+    """Such a function is idle wherever ONNX Runtime's own op takes the attention's place."""
 
 
 class Use(NamedTuple):
@@ -65,7 +67,7 @@ class Rewriter:
             }
             self._rewrite(plan)
         keep = plans[0].editor.keep
-        _drop_constants(
+        drop_constants(
             self.model,
             [v for v in read if v and not (v.uses() or v.is_graph_output() or v.name in keep)],
             keep,
@@ -97,7 +99,7 @@ class Rewriter:
         is_nested = any(function.graph is editor.root for function in self.attention)
         calls = []
         for region in sorted(plan.regions, key=lambda region: region.position):
-            name, replaced = self._function(region, made_up)
+            name, replaced = self._function(region, made_up, is_nested)
             outputs = [ir.Value() for _ in region.outputs]
             call = ir.Node(
                 DRAFT_DOMAIN, name, [value for value, _ in region.inputs], outputs=outputs
@@ -121,7 +123,9 @@ class Rewriter:
         if plan.regions:
             editor.root.opset_imports[DRAFT_DOMAIN] = FORMAT_VERSION
 
-    def _function(self, region: Region, made_up: Collection[ir.Node]) -> tuple[str, Replaced]:
+    def _function(
+        self, region: Region, made_up: Collection[ir.Node], is_in_attention: bool
+    ) -> tuple[str, Replaced]:
         """A region's function, and what each node of its inlined body was."""
         inner = {step.node: part for part in region.inner for step in part.steps}
         places = {step.node: place for place, step in enumerate(region.steps)}
@@ -131,7 +135,7 @@ class Rewriter:
         steps, origins = [], []
         for part in parts:
             if isinstance(part, Region):
-                name, replaced = self._function(part, made_up)
+                name, replaced = self._function(part, made_up, is_in_attention)
                 self.uses[name].append(Use(part, is_nested=True))
                 steps.append(_as_part(part, name))
             else:
@@ -150,7 +154,9 @@ class Rewriter:
             for call in body.calls
             for entry in ([None] if call.op_type == "Constant" else next(remaining))
         ]
-        return self._declare(Identity(region.name, body, frozenset(region.providers))), replaced
+        return self._declare(
+            Identity(region.name, body, frozenset(region.providers), is_in_attention)
+        ), replaced
 
     def _declare(self, identity: Identity) -> str:
         if identity not in self._names:
@@ -173,7 +179,7 @@ def _as_part(region: Region, name: str) -> Part:
     return Part(call, values, readings, region.outputs)
 
 
-def _drop_constants(model: ir.Model, values: Sequence[ir.Value], keep: Collection[str]) -> None:
+def drop_constants(model: ir.Model, values: Sequence[ir.Value], keep: Collection[str]) -> None:
     for value in values:
         node, graph = value.producer(), value.graph
         if node is not None and node.graph is not None and is_op(node, "Constant"):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from onnxfuse.commands.run_options import Json, Keep, Only, Skip, parse_shapes, split_names
+from onnxfuse.commands.run_options import Json, Keep, Only, Plugin, Skip, parse_shapes, split_names
 from onnxfuse.errors import printable
 
 
@@ -23,6 +23,7 @@ def optimize(
     only: Only = None,
     skip: Skip = None,
     keep: Keep = None,
+    plugin: Plugin = None,
     ort_ops: Annotated[
         bool,
         typer.Option(
@@ -34,8 +35,9 @@ def optimize(
 ) -> None:
     """Fuse a model, and check each new kernel."""
     shapes = parse_shapes(shape)
-    from onnxfuse import pipeline, saving
+    from onnxfuse import pipeline, plugins, saving
 
+    own = plugins.load(plugin or ())
     destination = output or model.parent / f"{model.stem}.fused.onnx"
     if model.is_file():  # otherwise the model's own fault is the one to name
         saving.check_writable(destination)
@@ -45,11 +47,15 @@ def optimize(
         only=split_names(only),
         skip=split_names(skip),
         keep=keep or (),
+        patterns=own.patterns,
+        custom_ops=own.custom_ops,
         ort_ops=ort_ops,
         check=check,
     )
     result.save(destination)
-    run = f"session = onnxfuse.InferenceSession({str(destination)!r})"
+    needs_ops = any(op.domain in result.model.opset_imports for op in own.custom_ops)
+    ops = ", custom_ops=[...]" if needs_ops else ""
+    run = f"session = onnxfuse.InferenceSession({str(destination)!r}{ops})"
     if as_json:
         typer.echo(
             json.dumps({"output": str(destination), "run": run} | result.report.to_dict(), indent=2)
