@@ -17,11 +17,11 @@ from onnxfuse.flattening import FlatBody, Step
 
 Arguments = Sequence[ir.Value | None]
 
-_OR, _XOR, _AND, _COMPARISON, _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(9)
+_OR, _XOR, _AND, _NOT, _COMPARISON, _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(10)
 _INFIX = {
-    "Or": ("|", _OR),
-    "Xor": ("^", _XOR),
-    "And": ("&", _AND),
+    "Or": ("or", _OR),
+    "Xor": ("xor", _XOR),
+    "And": ("and", _AND),
     "Equal": ("==", _COMPARISON),
     "Less": ("<", _COMPARISON),
     "LessOrEqual": ("<=", _COMPARISON),
@@ -35,8 +35,8 @@ _INFIX = {
     "MatMul": ("@", _PRODUCT),
     "Pow": ("**", _POWER),
 }
-_PREFIX = {"Neg": "-", "Not": "~"}
-_COMMUTATIVE = frozenset("+*&|^")
+_PREFIX = {"Neg": ("-", _SIGN), "Not": ("not ", _NOT)}
+_COMMUTATIVE = frozenset({"+", "*", "and", "or", "xor"})
 
 # What an op calls its operands, by position. The first use of an input gives it its name.
 _ROLES = {
@@ -169,9 +169,7 @@ def _name_inputs(
     for step in body.steps:
         for position, number in enumerate(step.inputs):
             if number is not None and number < len(sites) and number not in texts:
-                adds_to_data = any(i not in fixed and i != number for i in step.inputs)
-                has_data = any(i not in fixed and i not in literals for i in texts)
-                role = _role(step, position, number in fixed, adds_to_data and has_data)
+                role = _role(step, position, number in fixed, "x" in texts.values())
                 texts[number] = names.fresh(role)
     return [(texts.get(n) or names.fresh("unused"), n in literals) for n in range(len(sites))]
 
@@ -189,7 +187,7 @@ def _own_name(value: ir.Value | None) -> str | None:
     return word if _WORD.fullmatch(word) and not word.startswith("val_") else None
 
 
-def _role(step: Step, position: int, is_constant: bool, joins_data: bool) -> str:
+def _role(step: Step, position: int, is_constant: bool, has_x: bool) -> str:
     op_type = step.node.op_type
     roles = _ROLES.get(op_type, ())
     if op_type.endswith("Normalization"):
@@ -200,7 +198,7 @@ def _role(step: Step, position: int, is_constant: bool, joins_data: bool) -> str
         return roles[position]
     if is_constant:
         return _CONSTANT_ROLES.get(op_type, "c")
-    return "skip" if op_type == "Add" and joins_data else "x"
+    return "skip" if op_type == "Add" and has_x else "x"
 
 
 def _apply(node: ir.Node, operands: list[_Term | None]) -> _Term:
@@ -215,7 +213,8 @@ def _apply(node: ir.Node, operands: list[_Term | None]) -> _Term:
         return term
     if len(given) == 1:
         if op_type in _PREFIX:
-            return _Term(_PREFIX[op_type] + given[0].at_least(_POWER), _SIGN)
+            symbol, binding = _PREFIX[op_type]
+            return _Term(symbol + given[0].at_least(binding + 1), binding)
         if op_type == "Reciprocal":
             return _infix(*_INFIX["Div"], _Term("1"), given[0])
         if op_type == "Cast" and "to" in attributes and isinstance(attributes["to"].value, int):
@@ -236,7 +235,9 @@ def _apply(node: ir.Node, operands: list[_Term | None]) -> _Term:
 def _infix(symbol: str, binding: int, left: _Term, right: _Term) -> _Term:
     # Operands may swap, but nothing regroups: (a + b) + c and a + (b + c) round differently.
     saves_parentheses = right.binding == binding != left.binding
-    reads_in_order = symbol == "+" and left.is_input and right.text.endswith(")")
+    reads_in_order = (
+        symbol == "+" and left.is_input and (right.text.endswith(")") or "bias" in left.text)
+    )
     if symbol in _COMMUTATIVE and (saves_parentheses or reads_in_order):
         left, right = right, left
     if binding == _POWER:

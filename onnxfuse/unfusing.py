@@ -43,20 +43,21 @@ def unfuse(source: loading.Source) -> ir.Model:
     Raises:
         ModelError: The model cannot be read, or a fused function is missing or damaged.
     """
-    return load_unfused(source)[0]
-
-
-def load_unfused(source: loading.Source) -> tuple[ir.Model, list[Inlined]]:
-    """What `unfuse` returns, and a record of each fused node."""
     model = loading.load(source)
+    unfuse_in_place(model, loading.name_of(source))
+    return model
+
+
+def unfuse_in_place(model: ir.Model, name: str) -> list[Inlined]:
+    """Unfuses a loaded model, which errors call `name`. Returns a record of each fused node."""
     bodies = Bodies(dict(model.functions))
     for key in [key for key in model.functions if is_fused_domain(key[0])]:
         del model.functions[key]
     try:
         roots = [model.graph, *(function.graph for function in model.functions.values())]
-        return model, [record for root in roots for record in _unfuse_root(root, bodies)]
+        return [record for root in roots for record in _unfuse_root(root, bodies)]
     except ModelError as error:
-        raise ModelError(f"{loading.name_of(source)}: {error}") from None
+        raise ModelError(f"{name}: {error}") from None
 
 
 def _unfuse_root(root: ir.Graph, bodies: Bodies) -> list[Inlined]:

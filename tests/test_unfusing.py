@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from fused_text import DOMAIN, fused
-from support import assert_close, normal, op_types, random_feeds, truth
+from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
 from onnxfuse.saving import to_proto
@@ -79,7 +79,7 @@ def test_subgraphs_and_the_users_functions_are_unfused():
 
     assert [function.name for function in plain.functions] == ["Mine"]
     for branch in plain.graph.node[1].attribute:
-        assert [node.output[0] for node in branch.g.node][0] == "inner"
+        assert branch.g.node[0].output == ["inner"]
         assert branch.g.node[1].output != ["w"]
 
 
@@ -162,3 +162,36 @@ def test_the_source_is_left_alone():
     before = model.SerializeToString()
     assert DOMAIN not in onnxfuse.unfuse(model).opset_imports
     assert model.SerializeToString() == before
+
+
+def real_models():
+    conv = """g (float[N,16,32,32] x) => (float[N,16,32,32] y) {
+        [conv1] a = Conv(x, w, b)
+        [relu1] r = Relu(a)
+        [conv2] c = Conv(r, w, b)
+        [join] s = Add(x, c)
+        [relu2] y = Relu(s)
+    }"""
+    norm = """g (float[N,64,256] x) => (float[N,64,256] y) {
+        [square] p = Pow(x, two)
+        [mean] m = ReduceMean(p, axes)
+        [root] r = Sqrt(m)
+        [divide] y = Div(x, r)
+    }"""
+    return [
+        parse(conv, w=normal(16, 16, 1, 1), b=normal(16)),
+        parse(norm, two=np.float32(2), axes=np.int64([-1])),
+    ]
+
+
+@pytest.mark.parametrize("model", real_models())
+def test_unfusing_undoes_the_optimizer(model):
+    result = onnxfuse.optimize(model, skip=["cleanup", "attention"], check=False)
+    assert result.report.regions
+
+    plain = onnxfuse.unfuse(result)
+
+    assert onnxfuse.diff(model, plain).same
+    assert onnxfuse.diff(model, result).same_computation
+    restored = [node for node in to_proto(plain).graph.node if node.op_type != "Constant"]
+    assert [[node.name, list(node.output)] for node in restored] == names(model.graph)

@@ -11,10 +11,11 @@ def unfuse(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")],
 ) -> None:
     """Put back the nodes that fusion replaced, for tools that mishandle functions."""
-    from onnxfuse import errors, saving, unfusing
+    from onnxfuse import errors, loading, saving, unfusing
 
     saving.check_writable(output)
-    plain, calls = unfusing.load_unfused(model)
+    plain = loading.load(model)
+    calls = unfusing.unfuse_in_place(plain, str(model))
     saving.save(plain, output)
     restored = sum(len(call.nodes) for call in calls)
     path = errors.printable(str(output))

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfuse import loading, progress
-from onnxfuse.custom_ops.functions import PROVIDERS_KEY
+from onnxfuse.custom_ops.functions import PROVIDERS_KEY, is_fused_domain
 from onnxfuse.diffing.edits import interface_edits, node_edits
 from onnxfuse.diffing.flow import FUNCTION, Flow, Item, read_flow
 from onnxfuse.diffing.matching import match
 from onnxfuse.diffing.result import Change, Diff, ModelSummary, Node, Region, Site
 from onnxfuse.formulas import formula
-from onnxfuse.unfusing import Inlined, load_unfused, unfuse
+from onnxfuse.patterns.cleanup.editor import graphs_within
+from onnxfuse.unfusing import Inlined, unfuse, unfuse_in_place
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Side:
     """One of the two models, unfused."""
 
     source: loading.Source
+    summary: ModelSummary
     model: ir.Model
     calls: list[Inlined]
     flow: Flow
@@ -50,8 +52,8 @@ def diff(a: loading.Source, b: loading.Source) -> Diff:
         left.regions.extend(_regions(left, right, partners))
         right.regions.extend(_regions(right, left, partners))
     return Diff(
-        a=_summary(left),
-        b=_summary(right),
+        a=left.summary,
+        b=right.summary,
         interface=tuple(interface_edits(left, right, partners)),
         added=tuple(_describe(item) for item in _reported(right) if item not in partners),
         removed=tuple(_describe(item) for item in _reported(left) if item not in partners),
@@ -68,13 +70,15 @@ def fusion_html(fused: loading.Source) -> str:
 
 
 def _read(source: loading.Source, labels: dict[Hashable, int]) -> Side:
-    model, calls = load_unfused(source)
+    model = loading.load(source)
+    summary = _summary(model, loading.name_of(source))
+    calls = unfuse_in_place(model, summary.name)
     if model.ir_version < 4:  # It had to list its constants among its inputs.
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         model.graph.inputs.clear()
         model.graph.inputs.extend(inputs)
     with progress.stage("Reading the weights"):
-        return Side(source, model, calls, read_flow(model, labels))
+        return Side(source, summary, model, calls, read_flow(model, labels))
 
 
 def _reported(side: Side) -> Iterator[Item]:
@@ -92,13 +96,11 @@ def _node(node: ir.Node, scope: str) -> Node:
     return Node(node.name or "", node.op_type, node.domain, scope, outputs)
 
 
-def _summary(side: Side) -> ModelSummary:
-    ops = Counter(node.op_type for node in side.flow.by_node)
-    for call in side.calls:
-        ops.subtract(node.op_type for node in call.nodes)
-        ops[call.call.op_type] += 1
-    ops = +ops
-    return ModelSummary(loading.name_of(side.source), ops.total(), dict(ops.most_common()))
+def _summary(model: ir.Model, name: str) -> ModelSummary:
+    own = (f.graph for f in model.functions.values() if not is_fused_domain(f.domain))
+    graphs = (graph for root in (model.graph, *own) for graph in graphs_within(root))
+    ops = Counter(node.op_type for graph in graphs for node in graph)
+    return ModelSummary(name, ops.total(), dict(ops.most_common()))
 
 
 def _regions(

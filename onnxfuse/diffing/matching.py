@@ -36,6 +36,8 @@ _OP: Key = attrgetter("op")
 _SEARCH = 48
 # A smaller constant, such as a shape or a scale, may be alone in both models by chance.
 _TELLING_SIZE = 8
+# The links of an item with more than this many are not followed to tell it from others.
+_WIDEST = 6
 
 
 def match(a: Flow, b: Flow) -> dict[Item, Item]:
@@ -99,11 +101,14 @@ class _Matcher:
         self.anywhere(lambda item: self.exact.after[item])
         self.anywhere(lambda item: item.label if _has_weights(item) else None)
         self.spread(
+            self.beside(self.footing),
+            self.beside(lambda item: self.exact.before[item]),
+            self.beside(_surroundings),
             self.beside(_output_name),
-            self.beside(lambda item: self.exact.before[item], guess=True),
-            self.beside(lambda item: self.exact.after[item], guess=True),
             self.beside(lambda item: _window(item, _USERS, 3)),
             self.beside(lambda item: _window(item, _SOURCES, 3)),
+            self.beside(lambda item: (self.footing(item), _surroundings(item)), guess=True),
+            self.beside(lambda item: self.exact.before[item], guess=True),
             self.past_difference,
             self.beside(_OP),
         )
@@ -119,6 +124,11 @@ class _Matcher:
 
     def free(self, items: Iterable[Item]) -> list[Item]:
         return [item for item in items if item not in self.partners]
+
+    def loose(self, links: list[Link]) -> list[Link]:
+        """The links to unpaired items. Add(x, x) has the same one twice."""
+        found = [link for link in links if link.item not in self.partners]
+        return found if len(found) < 2 else list(dict.fromkeys(found))
 
     def pair(self, a: Item, b: Item) -> bool:
         if a in self.partners or b in self.partners:
@@ -169,12 +179,17 @@ class _Matcher:
 
         def rule(a: Item, b: Item) -> Pairs:
             for way in _WAYS:
-                if left := [link for link in way(a) if link.item not in partners]:
-                    right = [link for link in way(b) if link.item not in partners]
+                if left := self.loose(way(a)):
+                    right = self.loose(way(b))
                     for first, second in _pair_up(left, right, link_key, taken):
                         yield first.item, second.item
 
         return rule
+
+    def footing(self, item: Item) -> Hashable:
+        """An item's label, and the pairs that it reads from."""
+        links = item.sources if len(item.sources) <= _WIDEST else []
+        return item.label, sum(hash((self.numbers.get(n.item, 0), n.slot)) for n in links)
 
     def past_difference(self, a: Item, b: Item) -> Pairs:
         """Pairs the nearest equal items beyond a pair whose neighbours differ."""
@@ -228,7 +243,7 @@ class _Matcher:
                 return None
             return link.slot, link.output, frozenset(sources)
 
-        left, right = ([n for n in x.sources if n.item not in self.partners] for x in (a, b))
+        left, right = self.loose(a.sources), self.loose(b.sources)
         return ((first.item, second.item) for first, second in _pair_up(left, right, place))
 
 
@@ -260,11 +275,15 @@ def _pair_up(
 def _window(item: Item, way: Way, radius: int) -> int:
     """A hash of the labels within a few steps of an item."""
     links = way(item)
-    if radius == 1 or len(links) > 4:
+    if radius == 1 or len(links) > _WIDEST:
         return hash((item.label, len(links) if radius > 1 else 0))
     return hash(
         (item.label, sum([hash((n.slot, _window(n.item, way, radius - 1))) for n in links]))
     )
+
+
+def _surroundings(item: Item) -> Hashable:
+    return _window(item, _USERS, 3), _window(item, _SOURCES, 3)
 
 
 def _has_weights(item: Item) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from onnxfuse.diffing.markup import Content, Markup, tag
 from onnxfuse.diffing.pictures import Pictures
 from onnxfuse.diffing.result import Diff, Region
 from onnxfuse.diffing.wording import listings, plural
+from onnxfuse.errors import OnnxFuseError
+from onnxfuse.explaining import explain
 from onnxfuse.unfusing import Inlined
 
 # These bound the time to write the page and to open it. --json has everything.
@@ -133,7 +136,30 @@ def change_panels(diff: Diff) -> list[Panel]:
 
 def refusal_panels(diff: Diff) -> list[Panel]:
     """Why nodes of a fused model were left as they are, by reason."""
-    return []
+    if not diff.fused:
+        return []
+    try:
+        verdicts = explain(diff.sides[1].source).verdicts
+    except (
+        OnnxFuseError,
+        UnsupportedError,
+    ) as error:  # An edited function still has differences to show.
+        return [Panel("No reasons found", 0, str(error), tag("p", str(error)), [])]
+    reasons: dict[str, dict[tuple[str, str, tuple[str, ...]], list[str]]] = {}
+    for verdict in verdicts:
+        if verdict.reason and verdict.op_type != "Constant":
+            node = (verdict.node or verdict.outputs[0], verdict.op_type, verdict.outputs)
+            providers = reasons.setdefault(verdict.reason, {}).setdefault(node, [])
+            providers.append(verdict.provider.upper())
+    panels = []
+    for reason, nodes in sorted(reasons.items(), key=lambda entry: -len(entry[1])):
+        rows = [(name, op, ", ".join(providers)) for (name, op, _), providers in nodes.items()]
+        ops = [op for op, _ in Counter(op for _, op, _ in rows).most_common()]
+        title = ", ".join(ops[:3]) + ", …" * (len(ops) > 3)
+        why = tag("p", f"{reason[0].upper()}{reason[1:]}.")
+        detail = [why, _table(("Node", "Op", "Not fused on"), rows)]
+        panels.append(Panel(title, len(rows), reason, detail, [c for row in rows for c in row]))
+    return panels
 
 
 def _table_panel(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> Panel:

@@ -76,7 +76,7 @@ class Region:
 
 @dataclass(frozen=True)
 class ModelSummary:
-    """A model's name and how many nodes of each op it has, Constant nodes aside."""
+    """A model's name and how many nodes of each op it has."""
 
     name: str
     nodes: int
