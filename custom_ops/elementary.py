@@ -372,21 +372,21 @@ _CPU: _Formulas = {
     "acosh": _acosh,
     "atanh": _atanh,
 }
+_CPU_FLOAT32: _Formulas = {
+    "normal_exp2": _normal_exp2,
+    "erf": _erf,
+    "sinh": _sinh,
+    "pow": _pow,
+    "sin": lambda x: _wave("sin", x, 0),
+    "cos": lambda x: _wave("cos", x, 0.5),
+    "tan": _tan,
+    "asin": _asin,
+    "acos": _acos,
+    "atan": _atan,
+}
 _FORMULAS: Mapping[tuple[str, DType], _Formulas] = {
     (CPU, DType.float64): _CPU,
-    (CPU, DType.float32): {
-        **_CPU,
-        "normal_exp2": _normal_exp2,
-        "erf": _erf,
-        "sinh": _sinh,
-        "pow": _pow,
-        "sin": lambda x: _wave("sin", x, 0),
-        "cos": lambda x: _wave("cos", x, 0.5),
-        "tan": _tan,
-        "asin": _asin,
-        "acos": _acos,
-        "atan": _atan,
-    },
+    (CPU, DType.float32): {**_CPU, **_CPU_FLOAT32},
     # CUDA's library is inlined, and has the hardware's exponential and reciprocal to draw on.
     (CUDA, DType.float64): {**_EVERYWHERE, **_EXACT_DIVISION},
     (CUDA, DType.float32): {**_EVERYWHERE, "normal_exp2": lambda x: function("exp2", x)},

@@ -6,8 +6,9 @@ Each is one kernel, checked against a statement of that system's own arithmetic 
 import numpy as np
 import pytest
 from devices import device as device
-from support import as_one_region, assert_close, normal, parse
+from support import as_one_region, assert_close, normal, op_types, parse
 
+import onnxfuse
 from onnxfuse import ops
 
 ROOT = np.sqrt(2 / np.pi)
@@ -121,13 +122,23 @@ FAMILIES = {
 TEXT_NAMES = {"float32": "float", "float64": "double"}
 
 
+def declared(name, array):
+    dims = ",".join("?" * array.ndim)
+    return f"{TEXT_NAMES.get(array.dtype.name, array.dtype.name)}[{dims}] {name}"
+
+
 def in_a_graph(runner, text, feeds, **constants):
-    """The result of a graph, which has its first input's type, run as exactly one kernel."""
-    types = [TEXT_NAMES.get(array.dtype.name, array.dtype.name) for array in feeds.values()]
-    inputs = ", ".join(f"{dtype}[] {name}" for dtype, name in zip(types, feeds, strict=True))
+    """The result of a graph, which has its first input's type, run as exactly one kernel.
+
+    The optimizer must also make it one node, though it may leave a lone op to ONNX Runtime.
+    """
+    inputs = ", ".join(declared(name, array) for name, array in feeds.items())
+    result = declared("y", next(iter(feeds.values())))
     words = set(text.replace(",", " ").replace(")", " ").replace("(", " ").split())
     used = {name: value for name, value in constants.items() if name in words}
-    model = parse(f"g ({inputs}) => ({types[0]}[] y) {{ {text} }}", 24, 11, **used)
+    model = parse(f"g ({inputs}) => ({result}) {{ {text} }}", 24, 11, **used)
+    planned = op_types(onnxfuse.optimize(model).model_proto)
+    assert len(planned) - planned.count("Unsqueeze") == 1  # which moves no data
     (outputs,), ran = runner.profile(as_one_region(model), feeds)
     assert [name for name in ran if not name.startswith("Memcpy")] == ["Region"]
     return outputs
