@@ -49,7 +49,7 @@ def spell(
     op: Op, types: Sequence[DType | None], attributes: Mapping[str, Any], opset: int
 ) -> tuple[Body, DType]:
     """One node's body, whose inputs are those that are not omitted, and its result's type."""
-    leaves = [dtype and make("argument", dtype, detail=n) for n, dtype in enumerate(types)]
+    leaves = [make("argument", t, detail=n) if t else None for n, t in enumerate(types)]
     given = [leaf for leaf in leaves if leaf is not None]
     widened = [None if leaf is None else cast(leaf, leaf.dtype.widened) for leaf in leaves]
     result = op.call(widened, attributes, types=types, opset=opset)

@@ -1,4 +1,4 @@
-"""Users' own ops, formulas and patterns."""
+"""Users' own ops, formulas and patterns, and the notations in which they are written."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from onnxfuse.custom_ops import table
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import (
     Expr,
@@ -27,12 +28,18 @@ from onnxfuse.custom_ops.expr import (
 )
 from onnxfuse.custom_ops.python_ops import PythonOp, Shape, check_names, signature_of
 from onnxfuse.custom_ops.spelling import Formula
-from onnxfuse.custom_ops.table import Op
 from onnxfuse.custom_ops.table.activations import clamp, elu, gelu, relu, sigmoid, softplus
+from onnxfuse.patterns import matcher
+from onnxfuse.patterns.matcher import Hole, Match, NamedPattern, Op, Pattern, one_of
+from onnxfuse.patterns.replacements import Replacement
 
 __all__ = [
     "DType",
     "Expr",
+    "Hole",
+    "Match",
+    "Op",
+    "Pattern",
     "cast",
     "ceil",
     "clamp",
@@ -48,6 +55,8 @@ __all__ = [
     "is_nan",
     "maximum",
     "minimum",
+    "one_of",
+    "pattern",
     "relu",
     "remainder",
     "rint",
@@ -97,6 +106,28 @@ def formula(domain: str, name: str) -> Callable[[Callable[..., Expr]], Formula]:
 
     def define(given: Callable[..., Expr]) -> Formula:
         signature_of(given)  # which refuses a signature that no node can fill
-        return Formula(Op(name, given, domain=domain))
+        return Formula(table.Op(name, given, domain=domain))
 
     return define
+
+
+def pattern(
+    name: str, *, when: Callable[[Match], bool] | None = None, call: PythonOp | None = None
+) -> Callable[[Callable[..., Pattern]], NamedPattern]:
+    """Makes the decorated function a pattern, to pass to `optimize` in `patterns=[...]`.
+
+    The function's parameters are holes, which match any value. Each match becomes a region.
+
+    Args:
+        name: The name of its regions, in letters and digits.
+        when: A condition on a match: its `values` by hole, its `nodes`, and the proven `facts`.
+        call: An op made with `custom_op`. Each match then becomes a call of it, if the two agree
+            on seeded inputs. A hole that is named like an attribute of the op gives that attribute,
+            and the other holes are its inputs, in order.
+    """
+    declare = matcher.pattern(name, when=when)
+    if call is None:
+        return declare
+    if not isinstance(call, PythonOp):
+        raise TypeError(f"call takes an op made with onnxfuse.custom_op, not {call!r}")
+    return lambda given: Replacement(**vars(declare(given)), op=call)

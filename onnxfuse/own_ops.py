@@ -7,6 +7,7 @@ nodes stay, and get their outputs' types, without which nothing after them could
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,7 +25,8 @@ from onnxfuse.custom_ops.spelling import Formula, spell
 from onnxfuse.errors import InputError
 from onnxfuse.patterns.cleanup.editor import Editor, Names, graphs_within
 from onnxfuse.patterns.facts.info import Info, Site
-from onnxfuse.patterns.facts.walk import Scope, Walk
+from onnxfuse.patterns.facts.walk import SHAPED_LIKE, Scope, Walk
+from onnxfuse.patterns.matcher import NamedPattern, Pattern
 from onnxfuse.providers import CPU
 from onnxfuse.registration import checked_ops
 
@@ -36,8 +38,8 @@ def python_ops(ops: Iterable[OwnOp]) -> tuple[PythonOp, ...]:
     return checked_ops([op for op in ops if not isinstance(op, Formula)])
 
 
-def apply(model: ir.Model, ops: Sequence[OwnOp]) -> dict[ir.Node, str]:
-    """Changes `model`. Returns the nodes that formulas became, each with its formula's name.
+def apply(model: ir.Model, ops: Sequence[OwnOp]) -> dict[ir.Node, NamedPattern]:
+    """Changes `model`. Returns the nodes that formulas became. Those of one node share a name.
 
     Raises:
         InputError: A formula does not fit one of its nodes.
@@ -55,7 +57,7 @@ def apply(model: ir.Model, ops: Sequence[OwnOp]) -> dict[ir.Node, str]:
         root.sort()
     walk = _TypingWalk(model, own)
     walk.run()
-    made = {}
+    made: dict[ir.Node, NamedPattern] = {}
     for root in roots:
         names = Names(root)
         for node in [node for graph in graphs_within(root) for node in graph if node in own]:
@@ -66,7 +68,9 @@ def apply(model: ir.Model, ops: Sequence[OwnOp]) -> dict[ir.Node, str]:
                 if len(meanings) > 1:
                     raise _misfit(node, "its function is called with different types or attributes")
                 root.opset_imports.setdefault("", walk.opset)
-                made |= dict.fromkeys(_write_out(node, meanings.pop(), names), op.name)
+                word = re.sub("[^A-Za-z0-9]", "", op.name) or "Formula"
+                named = NamedPattern(word, "", (), Pattern(), None, Pattern)
+                made |= dict.fromkeys(_write_out(node, meanings.pop(), names), named)
             elif len(meanings) > 1:
                 for value in node.outputs:
                     value.type = None
@@ -100,6 +104,9 @@ class _TypingWalk(Walk):
             types = [ir.DataType(dtype)]
         else:
             meaning = types = tuple(_output_type(kind, site) for kind in op.types)
+            for value, shape in zip(node.outputs, op.shapes, strict=False):
+                if isinstance(shape, int):
+                    value.meta[SHAPED_LIKE] = shape
         self.meanings.setdefault(node, set()).add(meaning)
         for value, declared in zip(node.outputs, types, strict=False):
             if declared is not None:
@@ -122,7 +129,7 @@ def _spelled(formula: Formula, site: Site, opset: int) -> tuple[Body, DType]:
     if len(node.outputs) != 1:
         raise _misfit(node, "a formula has one output")
     for info, value in zip(site.inputs, node.inputs, strict=True):
-        if info and value and info.dtype not in set(DType):
+        if info and value and info.dtype not in set(map(int, DType)):
             raise _misfit(node, f"the type of {value.name!r} is unknown, or has no kernels")
     types = [DType(info.dtype) if info and info.dtype else None for info in site.inputs]
     attributes = {name: attribute.value for name, attribute in site.attributes.items()}

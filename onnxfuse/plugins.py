@@ -14,6 +14,9 @@ from typing import Any
 from onnxfuse.custom_ops.python_ops import PythonOp
 from onnxfuse.custom_ops.spelling import Formula
 from onnxfuse.errors import InputError
+from onnxfuse.patterns.catalog import BUILT_IN
+from onnxfuse.patterns.matcher import NamedPattern
+from onnxfuse.patterns.replacements import Replacement
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Plugins:
     """What the files define or import at their top level, in order."""
 
     custom_ops: tuple[PythonOp | Formula, ...]
-    patterns: tuple[Any, ...]
+    patterns: tuple[NamedPattern, ...]
 
 
 def load(paths: Iterable[Path]) -> Plugins:
@@ -32,12 +35,17 @@ def load(paths: Iterable[Path]) -> Plugins:
     """
     found: dict[int, Any] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        own = [v for v in _run(path).values() if isinstance(v, PythonOp | Formula)]
+        own = [
+            v
+            for v in _run(path).values()
+            if isinstance(v, PythonOp | Formula | NamedPattern) and v not in BUILT_IN
+        ]
+        own += [value.op for value in own if isinstance(value, Replacement)]
         if not own:
             raise InputError(f"{path}: this plugin holds no custom op, formula or pattern")
         found |= {id(value): value for value in own}
     ops = tuple(value for value in found.values() if isinstance(value, PythonOp | Formula))
-    return Plugins(ops, ())
+    return Plugins(ops, tuple(v for v in found.values() if isinstance(v, NamedPattern)))
 
 
 def _run(path: Path) -> dict[str, Any]:

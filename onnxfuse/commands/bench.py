@@ -38,5 +38,6 @@ def bench(
         threads=threads,
         seconds=seconds,
         custom_ops=own.custom_ops,
+        patterns=own.patterns,
     )
     typer.echo(json.dumps(result.to_dict(), indent=2) if as_json else result)

@@ -22,7 +22,7 @@ RANDOM_OPS = frozenset(
 )
 # These read their inputs on the host, and write on the device.
 _GENERATORS = ("ConstantOfShape", "Range")
-SHAPED_LIKE = "onnxfuse.shaped_like"  # In a value's `meta`: the input whose shape it is sure to have.
+SHAPED_LIKE = "onnxfuse.shaped_like"  # In a value's `meta`: the input whose shape it has.
 MAX_NESTING = 48  # Subgraphs and calls inside one another.
 MAX_GUESSED_LOOPS = 3  # A loop's body is walked up to four times, so nested loops multiply.
 MAX_CALLED_NODES = 1_000_000  # Nodes walked inside functions, over all call sites.
