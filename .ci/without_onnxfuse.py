@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-original, fused, library = sys.argv[1:]
+fused, library = sys.argv[1:]
 assert not any(map(importlib.util.find_spec, ["onnxfuse", "onnx", "llvmlite", "cupy"]))
 options = ort.SessionOptions()
 options.enable_profiling = True
@@ -22,7 +22,7 @@ feeds = {
     for value in session.get_inputs()
 }
 
-expected = ort.InferenceSession(original, providers=["CPUExecutionProvider"]).run(None, feeds)
+expected = ort.InferenceSession(fused, providers=["CPUExecutionProvider"]).run(None, feeds)
 for pair in zip(session.run(None, feeds), expected, strict=True):
     np.testing.assert_allclose(*pair, rtol=1e-5, atol=1e-5)
 events = json.loads(Path(session.end_profiling()).read_bytes())

@@ -2,10 +2,11 @@
 
     pip install "ray[data]"
     ray start --head
-    python samples/ray_batch_inference.py samples/residual_block.onnx
+    python samples/ray_batch_inference.py samples/residual_block.onnxtxt
 
 The model is fused once, here. Its session travels by pickle, and each actor loads it for its own
-machine. The rows are random, so every input must be float32 with the batch as its first axis.
+machine. The data is random float32: rows for the inputs whose first axis is open, and one array
+for each of the others.
 """
 
 import argparse
@@ -20,13 +21,13 @@ import onnxfuse
 class Predictor:
     """One actor's copy of the model."""
 
-    def __init__(self, session: onnxfuse.InferenceSession) -> None:
-        self.session = session
-        self.inputs = [value.name for value in session.get_inputs()]
+    def __init__(self, session: onnxfuse.InferenceSession, fixed: dict[str, np.ndarray]) -> None:
+        self.session, self.fixed = session, fixed
+        self.inputs = [value.name for value in session.get_inputs() if value.name not in fixed]
         self.outputs = [value.name for value in session.get_outputs()]
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        results = self.session.run(None, {name: batch[name] for name in self.inputs})
+        results = self.session.run(None, self.fixed | {name: batch[name] for name in self.inputs})
         kernels = np.full(len(batch["id"]), len(self.session.regions))
         return {
             "id": batch["id"],
@@ -46,14 +47,17 @@ def predict(model: str, rows: int, actors: int) -> ray.data.Dataset:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1  # as many as the CPUs that Ray reserves for an actor
     session = onnxfuse.InferenceSession(onnxfuse.optimize(model), options)
-    shapes = {
-        value.name: [size if isinstance(size, int) else 8 for size in value.shape[1:]]
-        for value in session.get_inputs()
-    }
+    shapes, fixed = {}, {}
+    for value in session.get_inputs():
+        sizes = [size if isinstance(size, int) else 8 for size in value.shape]
+        if isinstance(value.shape[0], int):
+            fixed[value.name] = np.random.default_rng(0).standard_normal(sizes, "f4")
+        else:
+            shapes[value.name] = sizes[1:]
     examples = ray.data.range(rows).map(random_row, fn_args=(shapes,))
     return examples.map_batches(
         Predictor,
-        fn_constructor_args=(session,),
+        fn_constructor_args=(session, fixed),
         batch_size=8,
         compute=ray.data.ActorPoolStrategy(size=actors),
         num_cpus=1,
@@ -63,7 +67,7 @@ def predict(model: str, rows: int, actors: int) -> ray.data.Dataset:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Batch inference with Ray Data.")
     parser.add_argument("model")
-    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--actors", type=int, default=1)
     arguments = parser.parse_args()
     if not ray.is_initialized():

@@ -1,6 +1,6 @@
 /* Runs a fused model in ONNX Runtime's C interface, without and with its compiled library.
 
-     onnxfuse optimize samples/residual_block.onnx -o block.onnx
+     onnxfuse optimize samples/residual_block.onnxtxt -o block.onnx
      onnxfuse compile block.onnx -o libblock.so
      cc samples/run_library.c -I ORT_HEADERS -L ORT_LIBRARIES -lonnxruntime -lm -o run_library
      ./run_library block.onnx ./libblock.so [PROFILE_PREFIX]

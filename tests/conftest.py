@@ -1,6 +1,9 @@
 import os
 import shutil
 
+# Recent builds of ONNX Runtime report to Microsoft, unless told so before they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import pytest
 from emulation import emulated_gpus
 from support import Runner

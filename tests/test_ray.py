@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, normal, parse, truth
+from support import assert_close, parse, truth
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "ray_batch_inference.py"
 DRIVER = """if True:
@@ -28,13 +28,13 @@ DRIVER = """if True:
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs ray[data]")
 def test_two_actors_run_the_fused_model(tmp_path):
     text = """
-        block (float[N,16,32,32] x) => (float[N,16,32,32] y) {
+        block (float[N,16,32,32] x, float[16,1,1] bias) => (float[N,16,32,32] y) {
             biased = Add(x, bias)
             active = Tanh(biased)
             y = Add(active, x)
         }
     """
-    onnx.save(model := parse(text, bias=normal(16, 1, 1)), tmp_path / "model.onnx")
+    onnx.save(model := parse(text), tmp_path / "model.onnx")
     # Ray stays on the loopback address and reports nothing. Without this file in the home folder,
     # it would still ask the clouds' metadata servers where it is.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
@@ -46,5 +46,6 @@ def test_two_actors_run_the_fused_model(tmp_path):
 
     rows = sorted(pickle.loads((tmp_path / "rows").read_bytes()), key=lambda row: row["id"])
     x = np.stack([np.random.default_rng(n).standard_normal((16, 32, 32), "f4") for n in range(32)])
+    bias = np.random.default_rng(0).standard_normal((16, 1, 1), "f4")
     assert {row["kernels"] for row in rows} == {1}
-    assert_close([np.stack([row["y"] for row in rows])], truth(model, {"x": x}))
+    assert_close([np.stack([row["y"] for row in rows])], truth(model, {"x": x, "bias": bias}))
