@@ -48,11 +48,15 @@ class Variant:
 
 
 def build_variants(functions: bytes, levels: Sequence[Level], gpus: Gpus | None) -> list[Variant]:
-    """Compiles what `build` takes for levels of one architecture, newest first."""
+    """Compiles what `build` takes for levels of one architecture, newest first.
+
+    CUDA's regions are built once, for the oldest level: their CPU kernels are only a fallback.
+    """
+    newest_first = sorted(set(levels), key=lambda level: -level.rank)
     return [
         Variant(level, kind, domain_build)
-        for level in sorted(set(levels), key=lambda level: -level.rank)
-        for kind in dict.fromkeys([None, gpus])
+        for level in newest_first
+        for kind in ([None, gpus] if gpus and level == newest_first[-1] else [None])
         for domain_build in build(functions, Target(kind, level.processor))
     ]
 

@@ -288,7 +288,7 @@ def test_the_same_model_gives_the_same_file(compiled):
 @pytest.mark.parametrize(("provider", "launches"), [(None, 1), ("cuda", 1), ("cpu", 0)])
 def test_cuda_kernels_run_through_the_driver(emulated, ran, tmp_path, provider, launches):
     fused, gpus = as_one_region(block()), emulated.target.gpus
-    variants = build_variants(functions_of(fused), [processors.this_level()], gpus)
+    variants = build_variants(functions_of(fused), processors.levels_of_this_architecture(), gpus)
     (tmp_path / "lib.so").write_bytes(link_variants(variants, "cc"))
     before = gpus.launch_count()
 
@@ -304,7 +304,7 @@ def nvrtc():
 
 
 def test_a_cuda_library_holds_cubins_and_ptx(nvrtc, compiled):
-    content = compiled(as_one_region(block()), cuda="sm_80,sm_90", cpu="native").read_bytes()
+    content = compiled(as_one_region(block()), cuda="sm_80,sm_90").read_bytes()
 
     assert content.count(b"\x7fELF") == 2 + (sys.platform == "linux")
     assert b".target sm_80" in content and b".target sm_90" in content
