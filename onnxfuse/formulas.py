@@ -106,8 +106,10 @@ def formula(body: FlatBody, calls: Sequence[Arguments]) -> Formula:
     return Formula(tuple(lines), tuple(text for text, _ in inputs), outputs)
 
 
-def constant(value: ir.Value) -> ir.TensorProtocol | None:
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of a Constant node, or of an initializer that the caller cannot override."""
+    if value is None:
+        return None
     node = value.producer()
     if node is None:
         return None if value.is_graph_input() else value.const_value
@@ -159,7 +161,7 @@ def _name_inputs(
 ) -> list[tuple[str, bool]]:
     """Each input's text, and whether that is a literal."""
     sites = [[call[n] for call in calls] for n in range(len(body.function.inputs))]
-    tensors = [[value and constant(value) for value in values] for values in sites]
+    tensors = [list(map(constant, values)) for values in sites]
     fixed = {n for n, found in enumerate(tensors) if all(t is not None for t in found)}
     literals = {n: text for n in fixed if (text := _agreed(map(literal, tensors[n])))}
     texts = dict(literals)

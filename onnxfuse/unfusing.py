@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnxfuse import loading
+from onnxfuse import collector, loading
 from onnxfuse.custom_ops.functions import BIAS_KEY, REPLACED_KEY, is_fused_domain
 from onnxfuse.errors import ModelError
 from onnxfuse.flattening import Bodies, FlatBody
@@ -37,6 +37,7 @@ class Inlined:
     """The nodes that got their biases back."""
 
 
+@collector.paused()
 def unfuse(source: loading.Source) -> ir.Model:
     """A copy of a model without onnxfuse's functions. The model's own functions stay.
 
@@ -48,6 +49,7 @@ def unfuse(source: loading.Source) -> ir.Model:
     return model
 
 
+@collector.paused()
 def unfuse_in_place(model: ir.Model, name: str) -> list[Inlined]:
     """Unfuses a loaded model, which errors call `name`. Returns a record of each fused node."""
     bodies = Bodies(dict(model.functions))
@@ -223,7 +225,7 @@ def _are_text(*items: object) -> bool:
 def _import_opsets(body: FlatBody, imports: dict[str, int]) -> None:
     """Raises `ModelError` if an op would mean something else outside the function."""
     for node in (step.node for step in body.steps):
-        inside = (node.graph.opset_imports if node.graph else {}).get(node.domain)
+        inside = ({} if node.graph is None else node.graph.opset_imports).get(node.domain)
         if inside is None or inside == (outside := imports.setdefault(node.domain, inside)):
             continue
         if len({_revision(node, version) for version in (inside, outside)}) > 1:
@@ -257,12 +259,8 @@ def _restore_bias(
     ):
         return None
     moved, (total, *_) = add.inputs[1 - position], add.outputs
-    tensor = moved and constant(moved)
-    if (
-        moved is None
-        or tensor is None
-        or not _is_bias_of(node, ir.Shape(tensor.shape.dims).numpy())
-    ):
+    tensor = constant(moved)
+    if moved is None or tensor is None or not _is_bias_of(node, tuple(tensor.shape.numpy())):
         return None
     if node.op_type == "Gemm" and moved.is_initializer():
         bias = moved

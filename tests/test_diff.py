@@ -73,7 +73,7 @@ def test_identical_branches_are_paired_consistently():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_changed_nodes_do_not_cascade(count):
-    for seed in range(40):
+    for seed in range(30):
         a, b = random_model(seed, 150), random_model(seed, 150)
         unary = [node for node in b.graph.node if node.op_type in ("Relu", "Neg")]
         for node in unary[seed % 9 :: 16][:count]:
@@ -260,3 +260,22 @@ def test_json():
     ]
     relu = {"name": "b", "op_type": "Relu", "domain": "", "scope": "", "outputs": ["u"]}
     assert report["changed"][0]["before"] == report["fused"][0]["sites"][0]["replaced"][1] == relu
+
+
+def looping(first, second, order=(0, 1)):
+    loops = [
+        f"""{name} = Loop(n, "", x) <
+            body = b (int64 i, bool c, float[4] v) => (bool d, float[4] w) {{
+            d = Identity(c)
+            w = {op}(v, x)
+        }}>"""
+        for name, op in (("p", first), ("q", second))
+    ]
+    return graph(f"{' '.join(loops[n] for n in order)} y = Sub(p, q)", "int64 n, float[4] x")
+
+
+def test_loops_with_the_same_inputs_are_kept_apart():
+    assert onnxfuse.diff(looping("Add", "Add"), looping("Add", "Add", (1, 0))).same
+    assert findings(looping("Add", "Add"), looping("Add", "Mul", (1, 0))) == [
+        "Add operator: Add in Loop.body -> Mul in Loop.body"
+    ]

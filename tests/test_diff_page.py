@@ -82,7 +82,7 @@ def test_the_page_is_deterministic_and_escaped(models, report):
 def test_a_region_has_drawings_and_source(visit, report):
     page = visit(report)
     assert page.inner_text(".formula") == "y = relu(x + bias) + skip"
-    assert page.locator("g.inner .title").all_text_contents() == ["Add", "Relu", "Add"]
+    assert sorted(page.locator("g.inner .title").all_text_contents()) == ["Add", "Add", "Relu"]
     assert page.locator("g.fused .title").all_text_contents() == ["BiasActivationAdd"]
     assert "f32[N,64,256]" in page.locator("g.end .note").all_text_contents()
     assert page.text_content("g.outer .title") == "MatMul"

@@ -1,5 +1,6 @@
 """`onnxfuse diff`."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -23,14 +24,16 @@ def diff(
     """Compare two models by structure. Exits with 0 if they are the same, and 1 if not."""
     from rich.console import Console
 
-    from onnxfuse import diffing, saving
+    from onnxfuse import collector, diffing, saving
     from onnxfuse.errors import OutputError
 
     if html:
         saving.check_writable(html)
         if html.resolve() in (a.resolve(), b.resolve()):
             raise OutputError(f"{html}: is one of the models being compared")
-    result = diffing.diff(a, b)
+    with collector.paused():
+        result = diffing.diff(a, b)
+        gc.freeze()  # Or both graphs are searched for cycles, just before the process ends.
     if html:
         saving.replace_file(html, result.to_html().encode())
     if as_json:

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxfuse import loading, progress
+from onnxfuse import collector, loading, progress, weights
 from onnxfuse.custom_ops.functions import PROVIDERS_KEY, is_fused_domain
 from onnxfuse.diffing.edits import interface_edits, node_edits
 from onnxfuse.diffing.flow import FUNCTION, Flow, Item, read_flow
 from onnxfuse.diffing.matching import match
 from onnxfuse.diffing.result import Change, Diff, ModelSummary, Node, Region, Site
 from onnxfuse.formulas import formula
-from onnxfuse.patterns.cleanup.editor import graphs_within
 from onnxfuse.unfusing import Inlined, unfuse, unfuse_in_place
 
 
@@ -32,6 +31,7 @@ class Side:
     """Those that the other model lacks."""
 
 
+@collector.paused()
 def diff(a: loading.Source, b: loading.Source) -> Diff:
     """How `b` differs from `a`. Each is a path, bytes, a ModelProto or an onnx_ir.Model.
 
@@ -97,8 +97,8 @@ def _node(node: ir.Node, scope: str) -> Node:
 
 
 def _summary(model: ir.Model, name: str) -> ModelSummary:
-    own = (f.graph for f in model.functions.values() if not is_fused_domain(f.domain))
-    graphs = (graph for root in (model.graph, *own) for graph in graphs_within(root))
+    ours = {f.graph for f in model.functions.values() if is_fused_domain(f.domain)}
+    graphs = (graph for graph in weights.graphs(model) if graph not in ours)
     ops = Counter(node.op_type for graph in graphs for node in graph)
     return ModelSummary(name, ops.total(), dict(ops.most_common()))
 

@@ -50,8 +50,9 @@ def draw(edges: list[tuple[Box, Box]], description: str) -> Markup:
         (_arrow(edge.attr["pos"]) for edge in graph.edges()),
         (_card(box, *_point(graph.get_node(n).attr["pos"])) for box, n in boxes.items()),
         viewBox=f"{-_MARGIN} {-round(top) - _MARGIN} {width} {height}",
-        width=width,
-        style=f"min-width:{width * 0.6:.0f}px",
+        # Two drawings share a row if they fit at this size. Each then takes what room there is.
+        width=round(width * 0.8),
+        style=f"min-width:{width * 0.5:.0f}px;max-width:{width}px",
         role="img",
         aria_label=description,
     )

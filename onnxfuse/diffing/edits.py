@@ -89,8 +89,6 @@ def _operand_edits(
         slots.setdefault(slot, ([], []))[1].extend(operands)
 
     for slot, sides in slots.items():
-        if isinstance(slot, tuple) and slot[0].startswith(PORT):
-            continue
         what = "input" if slot == ANY_SLOT else f"input {slot}"
         what = f"{slot[0]} {slot[1]}" if isinstance(slot, tuple) else what
         ordered = (sorted(side, key=lambda o: isinstance(o[0], Link)) for side in sides)

@@ -82,7 +82,7 @@ def read_flow(model: ir.Model, labels: dict[Hashable, int]) -> Flow:
         weights = [(slot, w) for slot, w, _ in item.operands if isinstance(w, Weight)]
         if len(weights) > 1:
             weights.sort(key=lambda entry: (str(entry[0]), entry[1]))
-        key = (item.op, frozenset(item.settings.items()), *weights)
+        key = (item.op, frozenset(item.settings.items()), tuple(weights))
         item.label = labels.setdefault(key, len(labels))
     by_node = {item.node: item for item in reader.items if item.node is not None}
     return Flow(_sources_first(reader.items), inputs, outputs, by_node)
@@ -117,7 +117,7 @@ class _Reader:
                 continue
             key = node.op_identifier()
             function = self.model.functions.get(key)
-            defaults = defaults_of(function or node, opsets)
+            defaults = defaults_of(node if function is None else function, opsets)
             op = (*key, *path) if function is None else (CALL, *path)
             item = Item(op, node.name or "", scope, node, settings_of(node, defaults), defaults)
             self.add(item, node.outputs)
@@ -142,7 +142,7 @@ class _Reader:
     ) -> Item:
         port = self.add(Item((PORT, *path), owner.name, scope), graph.inputs)
         owner.settings = {**owner.settings, f"{name} inputs".strip(): str(len(graph.inputs))}
-        _link(port, 0, owner, (PORT + name, 0), "")
+        _link(port, 0, owner, (f"{name} graph".strip(), 0), scope)
         self.reads += [
             (owner, (f"{name} output".strip(), i), v) for i, v in enumerate(graph.outputs)
         ]

@@ -81,10 +81,12 @@ class _Matcher:
         self.partners: dict[Item, Item] = {}
         self.made: list[tuple[Item, Item]] = []
         self.numbers: dict[Item, int] = {}
+        self.enclosed: set[Item] = set()
         self.pins: dict[Item, int] = {}
         items = a.items + b.items
         self.exact = _Hashes(items, lambda item: (item.label, self.pins.get(item, 0)))
         self.rough = _Hashes(items, lambda item: (item.op, self.pins.get(item, 0)))
+        self.windows = {way: _Windows(way, 3) for way in _WAYS}
         self.rules: list[Rule] = []
         self.seen: list[int] = []
 
@@ -103,12 +105,13 @@ class _Matcher:
         self.spread(
             self.beside(self.footing),
             self.beside(lambda item: self.exact.before[item]),
-            self.beside(_surroundings),
+            self.beside(self.surroundings),
             self.beside(_output_name),
-            self.beside(lambda item: _window(item, _USERS, 3)),
-            self.beside(lambda item: _window(item, _SOURCES, 3)),
-            self.beside(lambda item: (self.footing(item), _surroundings(item)), guess=True),
+            self.beside(self.windows[_USERS].__getitem__),
+            self.beside(self.windows[_SOURCES].__getitem__),
+            self.beside(lambda item: (self.footing(item), self.surroundings(item)), guess=True),
             self.beside(lambda item: self.exact.before[item], guess=True),
+            self.beside(lambda item: _has_weights(item) or None),
             self.past_difference,
             self.beside(_OP),
         )
@@ -152,7 +155,15 @@ class _Matcher:
         for rank, rule in enumerate(self.rules[:count]):
             while self.seen[rank] < len(self.made) and not self.finished:
                 self.seen[rank] += 1
-                self.follow(rule(*self.made[self.seen[rank] - 1]), rank)
+                a, b = self.made[self.seen[rank] - 1]
+                if a not in self.enclosed and self.may_spread(a, b):
+                    self.follow(rule(a, b), rank)
+
+    def may_spread(self, a: Item, b: Item) -> bool:
+        """Whether both have an unpaired neighbour on the same side. If not, they never will."""
+        if not any(self.loose(way(a)) and self.loose(way(b)) for way in _WAYS):
+            self.enclosed.add(a)
+        return a not in self.enclosed
 
     def spread(self, *rules: Rule) -> None:
         self.rules += rules
@@ -179,12 +190,14 @@ class _Matcher:
 
         def rule(a: Item, b: Item) -> Pairs:
             for way in _WAYS:
-                if left := self.loose(way(a)):
-                    right = self.loose(way(b))
+                if (left := self.loose(way(a))) and (right := self.loose(way(b))):
                     for first, second in _pair_up(left, right, link_key, taken):
                         yield first.item, second.item
 
         return rule
+
+    def surroundings(self, item: Item) -> Hashable:
+        return self.windows[_SOURCES][item], self.windows[_USERS][item]
 
     def footing(self, item: Item) -> Hashable:
         """An item's label, and the pairs that it reads from."""
@@ -194,16 +207,17 @@ class _Matcher:
     def past_difference(self, a: Item, b: Item) -> Pairs:
         """Pairs the nearest equal items beyond a pair whose neighbours differ."""
         for way in _WAYS:
-            left, right = self.nearby(a, way), self.nearby(b, way)
+            if not ((left := self.nearby(a, way)) and (right := self.nearby(b, way))):
+                continue
             found = []
-            for radius in (3, 1) if left and right else ():
-                nearest: dict[int, list[Item]] = {}
+            for rank, key in enumerate((self.windows[way].__getitem__, _LABEL)):
+                nearest: dict[Hashable, list[Item]] = {}
                 for item in right:
-                    nearest.setdefault(_window(item, way, radius), []).append(item)
+                    nearest.setdefault(key(item), []).append(item)
                 found += [
-                    ((max(left[x], right[y]), -radius, self.drift(x, y, way)), x, y)
+                    ((max(left[x], right[y]), rank, self.drift(x, y, way)), x, y)
                     for x in left
-                    for y in nearest.get(_window(x, way, radius), ())[:4]
+                    for y in nearest.get(key(x), ())[:4]
                 ]
             yield from ((x, y) for _, x, y in sorted(found, key=lambda entry: entry[0]))
 
@@ -272,18 +286,19 @@ def _pair_up(
             yield first[0], second[0]
 
 
-def _window(item: Item, way: Way, radius: int) -> int:
-    """A hash of the labels within a few steps of an item."""
-    links = way(item)
-    if radius == 1 or len(links) > _WIDEST:
-        return hash((item.label, len(links) if radius > 1 else 0))
-    return hash(
-        (item.label, sum([hash((n.slot, _window(n.item, way, radius - 1))) for n in links]))
-    )
+class _Windows(dict[Item, int]):
+    """For each item asked about, a hash of the labels within `radius` items of it, one way."""
 
+    def __init__(self, way: Way, radius: int) -> None:
+        self._way = way
+        self._inner = _Windows(way, radius - 1) if radius > 1 else None
 
-def _surroundings(item: Item) -> Hashable:
-    return _window(item, _USERS, 3), _window(item, _SOURCES, 3)
+    def __missing__(self, item: Item) -> int:
+        links, inner = self._way(item), self._inner
+        beyond = 0
+        if inner is not None and len(links) <= _WIDEST:
+            beyond = sum([hash((slot, inner[other])) for other, slot, _ in links])
+        return self.setdefault(item, hash((item.label, beyond)))
 
 
 def _has_weights(item: Item) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import PurePath
 
+from onnxfuse import collector
 from onnxfuse.diffing.markup import Content, Markup, tag
 from onnxfuse.diffing.panels import Panel, change_panels, refusal_panels, region_panels, size_text
 from onnxfuse.diffing.result import Diff
@@ -17,6 +18,7 @@ from onnxfuse.diffing.wording import count_sites, plural, verdict
 _OPS_CHARTED = 8
 
 
+@collector.paused()
 def render(diff: Diff) -> str:
     style, script = (_asset(name) for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

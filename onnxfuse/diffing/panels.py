@@ -27,7 +27,7 @@ _MOST_ROWS = 200
 
 _CUDA_TOKEN = re.compile(
     r"(?P<comment>//.*|#pragma.*)"
-    r"|(?P<keyword>\b(?:__\w+__|bool|const|else|extern|float|for|if|int|return|struct|void)\b)"
+    r"|(?P<keyword>\b(?:__\w+__|auto|bool|const|else|extern|float|for|if|int|return|unsigned|void)\b)"
     r"|(?P<number>\b\d[\w.]*)|\w+|[^\w/#]+|."
 )
 _FORMULA_TOKEN = re.compile(r"(?P<keyword>\w+(?=\())|(?P<number>\b\d[\w.]*)|\w+|\W+")

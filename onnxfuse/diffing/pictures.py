@@ -40,8 +40,7 @@ class Pictures:
 
     def traffic(self, call: Inlined) -> tuple[int, int]:
         """The bytes read and written by the separate nodes, and by the fused one."""
-        moving = (node for node in call.nodes if node.op_type not in _MOVE_NOTHING)
-        apart = [value for node in moving for value in {*node.inputs, *node.outputs}]
+        apart = [value for node in call.nodes for value in _moved_by(node)]
         apart += [node.outputs[0] for node in call.biased] * 2
         before = sum(map(self._bytes, apart))
         if call.body.function.metadata_props.get(PROVIDERS_KEY) == "":
@@ -131,6 +130,12 @@ class Pictures:
         if dtype is None or shape is None or dtype == ir.DataType.STRING:
             return 0
         return math.prod(shape) * dtype.bitwidth // 8
+
+
+def _moved_by(node: ir.Node) -> list[ir.Value | None]:
+    if node.op_type in ("Gather", "Slice"):  # They read no more than they write.
+        return [*node.outputs] * 2
+    return [] if node.op_type in _MOVE_NOTHING else [*dict.fromkeys(node.inputs), *node.outputs]
 
 
 def _inputs(call: Inlined) -> list[ir.Value]:

@@ -39,7 +39,7 @@ def weigh(tensor: ir.TensorProtocol) -> Weight:
     digest = hashlib.sha256()
     for piece in _pieces(tensor):
         digest.update(piece)
-    shape = tuple(ir.Shape(tensor.shape.dims).numpy())
+    shape = tuple(tensor.shape.numpy())
     return Weight(int(tensor.dtype), shape, digest.digest(), tensor)
 
 
