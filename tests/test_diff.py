@@ -279,3 +279,15 @@ def test_loops_with_the_same_inputs_are_kept_apart():
     assert findings(looping("Add", "Add"), looping("Add", "Mul", (1, 0))) == [
         "Add operator: Add in Loop.body -> Mul in Loop.body"
     ]
+
+
+def test_a_constant_may_stand_for_the_node_that_computes_it():
+    def reshape(target, literal):
+        constants = {"p": np.int64([2]), "k": np.int64(literal)}
+        return graph(f"t = Concat<axis = 0>(p, p) y = Reshape(x, {target})", **constants)
+
+    assert onnxfuse.diff(reshape("t", [2, 2]), reshape("k", [2, 2])).same
+    assert onnxfuse.diff(reshape("k", [2, 2]), reshape("t", [2, 2])).same
+    assert findings(reshape("t", [4, 1]), reshape("k", [4, 1])) == [
+        "Reshape input 1: t -> int64[2] {4, 1}"
+    ]

@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from onnxfuse import collector, loading, progress, weights
 from onnxfuse.custom_ops.functions import PROVIDERS_KEY, is_fused_domain
 from onnxfuse.diffing.edits import interface_edits, node_edits
-from onnxfuse.diffing.flow import FUNCTION, Flow, Item, read_flow
+from onnxfuse.diffing.flow import FUNCTION, Flow, Item, Link, read_flow
 from onnxfuse.diffing.matching import match
 from onnxfuse.diffing.result import Change, Diff, ModelSummary, Node, Region, Site
+from onnxfuse.diffing.weights import Weight, weigh
 from onnxfuse.formulas import formula
 from onnxfuse.unfusing import Inlined, unfuse, unfuse_in_place
+
+if TYPE_CHECKING:
+    from onnxfuse.patterns.facts import Facts
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,12 @@ class Side:
     regions: list[tuple[Region, list[Inlined]]] = field(default_factory=list)
     """Those that the other model lacks."""
 
+    @cached_property
+    def facts(self) -> Facts:
+        from onnxfuse.patterns.facts import infer
+
+        return infer(self.model)
+
 
 @collector.paused()
 def diff(a: loading.Source, b: loading.Source) -> Diff:
@@ -42,12 +54,20 @@ def diff(a: loading.Source, b: loading.Source) -> Diff:
     """
     labels: dict[Hashable, int] = {}
     left, right = _read(a, labels), _read(b, labels)
+
+    def fold(link: Link) -> Weight | None:
+        if (node := link.item.node) is None:
+            return None
+        side = left if node in left.flow.by_node else right
+        array = side.facts.constant(node.outputs[link.output])
+        return None if array is None else weigh(ir.tensor(array))
+
     with progress.stage("Comparing"):
         partners = match(left.flow, right.flow)
         changed = [
             Change(_describe(item), _describe(partners[item]), edits)
             for item in _reported(left)
-            if item in partners and (edits := node_edits(item, partners))
+            if item in partners and (edits := node_edits(item, partners, fold))
         ]
         left.regions.extend(_regions(left, right, partners))
         right.regions.extend(_regions(right, left, partners))

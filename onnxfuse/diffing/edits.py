@@ -7,7 +7,7 @@ node is the difference, and it is reported once.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Literal
 
 import onnx_ir as ir
@@ -21,17 +21,19 @@ if TYPE_CHECKING:
     from onnxfuse.diffing.comparison import Side
 
 _Operand = tuple[Link | Weight, str]
+Fold = Callable[[Link], Weight | None]
+"""The contents of a computed operand, if they are the same in every run."""
 
 
-def node_edits(a: Item, partners: dict[Item, Item]) -> tuple[Edit, ...]:
+def node_edits(a: Item, partners: dict[Item, Item], fold: Fold) -> tuple[Edit, ...]:
     """How an item's partner differs from it."""
     b = partners[a]
     if a.label == b.label and _has_same_sources(a, b, partners):
         return ()
     if a.op != b.op:
         edits = [Edit("operator", "operator", _operator(a), _operator(b))]
-        return (*edits, *_operand_edits(a, b, partners, in_order=False))
-    return (*_attribute_edits(a, b), *_operand_edits(a, b, partners))
+        return (*edits, *_operand_edits(a, b, partners, fold, in_order=False))
+    return (*_attribute_edits(a, b), *_operand_edits(a, b, partners, fold))
 
 
 def _has_same_sources(a: Item, b: Item, partners: dict[Item, Item]) -> bool:
@@ -70,7 +72,7 @@ def _weight_edit(what: str, a: Weight, b: Weight) -> Edit:
 
 
 def _operand_edits(
-    a: Item, b: Item, partners: dict[Item, Item], in_order: bool = True
+    a: Item, b: Item, partners: dict[Item, Item], fold: Fold, in_order: bool = True
 ) -> Iterator[Edit]:
     slots: dict[Slot, tuple[list[_Operand], list[_Operand]]] = {}
     theirs: dict[tuple[Slot, Hashable], list[_Operand]] = {}
@@ -95,7 +97,9 @@ def _operand_edits(
         for old, new in itertools.zip_longest(*ordered):
             if old and new and isinstance(old[0], Weight) and isinstance(new[0], Weight):
                 yield _weight_edit(old[1] or what, old[0], new[0])
-            elif not any(_is_reported(operand, partners) for operand in (old, new)):
+            elif any(_is_reported(operand, partners) for operand in (old, new)):
+                continue
+            elif not (old and new and _is_folded(old[0], new[0], fold)):
                 yield Edit("input", what, _operand_text(old), _operand_text(new))
 
 
@@ -103,6 +107,12 @@ def _is_reported(operand: _Operand | None, partners: dict[Item, Item]) -> bool:
     if operand is None or isinstance(operand[0], Weight):
         return False
     return operand[0].item not in partners and operand[0].item.op[0] != PORT
+
+
+def _is_folded(a: Link | Weight, b: Link | Weight, fold: Fold) -> bool:
+    """Whether one operand is the constant that the other always computes."""
+    links = [source for source in (a, b) if isinstance(source, Link)]
+    return len(links) == 1 and fold(links[0]) in (a, b)
 
 
 def _operand_text(operand: _Operand | None) -> str | None:
@@ -155,7 +165,7 @@ def _end_edits(
             old, new = (None if tensor is None else weigh(tensor) for tensor in tensors)
             if old != new:
                 yield Edit(kind, f"default of {what}", _text(old), _text(new))
-        for edit in _operand_edits(item, partner, partners):
+        for edit in _operand_edits(item, partner, partners, lambda _: None):
             yield Edit(kind, f"source of {what}", edit.before, edit.after)
     for item in b:
         if item not in partners:

@@ -111,7 +111,6 @@ class _Matcher:
             self.beside(self.windows[_SOURCES].__getitem__),
             self.beside(lambda item: (self.footing(item), self.surroundings(item)), guess=True),
             self.beside(lambda item: self.exact.before[item], guess=True),
-            self.beside(lambda item: _has_weights(item) or None),
             self.past_difference,
             self.beside(_OP),
         )
