@@ -130,11 +130,18 @@ def _from_exponent(field: Expr, dtype: DType) -> Expr:
     return bitcast(field << _FORMATS[dtype].fraction_bits, dtype)
 
 
-def _split_exponent(x: Expr, offset: int, rate: float = 1) -> tuple[Expr, Expr]:
-    """`n + offset` in an integer's low bits, and a small `r`: e^(rate x) = 2^n e^(rate r)."""
+def _split_exponent(
+    x: Expr, offset: int, rate: float = 1, *, is_damped: bool = False
+) -> tuple[Expr, Expr]:
+    """`n + offset` in an integer's low bits, and a small `r`: e^(rate x) = 2^n e^(rate r).
+
+    One step is enough for `r` if the caller damps its error, which grows with `n`.
+    """
     form = _FORMATS[x.dtype]
     rounded = fma(x, rate / LN2, form.rounder + offset)
     n = rounded - (form.rounder + offset)
+    if is_damped:
+        return _bits(rounded), fma(n, -LN2 / rate, x)
     head, rest = form.ln2
     return _bits(rounded), fma(n, -rest / rate, fma(n, -head / rate, x))
 
@@ -163,13 +170,15 @@ def _expm1(x: Expr) -> Expr:
     return where(scale < math.inf, fma(small, scale, scale - 1), fma(small, first, first) * second)
 
 
-def _exp_as_ratio(x: Expr, rate: float, doublings: int = 0) -> tuple[Expr, Expr, Expr]:
+def _exp_as_ratio(
+    x: Expr, rate: float, doublings: int = 0, *, is_damped: bool = False
+) -> tuple[Expr, Expr, Expr]:
     """`scale`, `q` and `r` with e^(rate x) 2^doublings = scale (q + r) / (q - r).
 
     It needs a far shorter polynomial than e^r, and tanh and sigmoid divide anyway.
     """
     form = _FORMATS[x.dtype]
-    field, r = _split_exponent(x, form.bias + doublings, rate)
+    field, r = _split_exponent(x, form.bias + doublings, rate, is_damped=is_damped)
     series = [c * (rate / 2) ** (2 * k - 1) for k, c in enumerate((1, *form.coth))]
     return _from_exponent(field, x.dtype), _polynomial(r * r, series), r
 
@@ -183,7 +192,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 def _tanh(x: Expr) -> Expr:
     # (e^2x - 1) / (e^2x + 1), arranged so that it is r / q near 0, where nothing cancels.
-    half_scale, q, r = _exp_as_ratio(minimum(abs(x), 20), 2, doublings=-1)
+    half_scale, q, r = _exp_as_ratio(minimum(abs(x), 20), 2, doublings=-1, is_damped=True)
     excess = half_scale - 0.5
     return _with_sign_of(x, fma(excess, q + r, r) / fma(excess, q + r, q))
 
@@ -408,7 +417,11 @@ def _combine(expr: Expr) -> Expr:
     if expr.primitive == "add" and expr.dtype is DType.float32:
         for one, other in (expr.operands, expr.operands[::-1]):
             if one.value == 1 and (x := _argument_of("erf", other)) is not None:
-                return _one_plus_erf(x)
+                divisor = x.operands[1].value if x.primitive == "div" else None
+                is_gelus = divisor is not None and 1 < divisor < 2
+                return _one_plus_erf(x.operands[0] * (1 / divisor) if divisor and is_gelus else x)
+            if one.value == 1 and (x := _argument_of("tanh", other)) is not None:
+                return 2 * function("sigmoid", x + x)
     return expr
 
 

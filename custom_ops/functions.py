@@ -22,7 +22,8 @@ PROVIDERS_KEY = "onnxfuse.providers"
 REPLACED_KEY = "onnxfuse.replaced"
 BIAS_KEY = "onnxfuse.bias"
 LARGEST_LITERAL = 1024
-_MOST_CALLS = 4096
+_MOST_VISITS = 1 << 14
+"""Nodes and their operands, with each function counted as often as it is called."""
 _MOST_NESTING = 4
 
 
@@ -135,10 +136,10 @@ def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) 
         (other.domain, other.name): other for other in functions if other.domain == function.domain
     }
     calls: list[Call] = []
-    made = len(function.input)
+    made, visited = len(function.input), 0
 
     def write_out(current: FunctionProto, arguments: Sequence[int | None], depth: int) -> list[int]:
-        nonlocal made
+        nonlocal made, visited
         if depth > _MOST_NESTING or _opset_of(current) != _opset_of(function):
             raise UnsupportedError("its functions are nested wrongly")
         values = dict(zip(current.input, arguments, strict=True))
@@ -152,7 +153,8 @@ def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) 
                 calls.append(Call(node.op_type, inputs, attributes, len(node.output), domain))
                 outputs = range(made, made := made + len(node.output))
             values.update(zip(node.output, outputs, strict=True))
-            if len(calls) > _MOST_CALLS or not outputs:
+            visited += 1 + len(inputs) + len(outputs)
+            if visited > _MOST_VISITS or not outputs:
                 raise UnsupportedError("its body is too large")
         return [int(values[name]) for name in current.output]  # type: ignore[arg-type]
 

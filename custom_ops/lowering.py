@@ -28,6 +28,10 @@ from onnxfuse.custom_ops.tensors import (
 from onnxfuse.custom_ops.tracing import trace_values
 
 MAX_CALLS = 256
+MAX_OPERANDS = 64
+"""Of a region, and of each node in it."""
+MAX_RULES = 384
+"""A run keeps each rule's result on the stack, in 1.3 KiB."""
 MAX_PORTS = 48
 """A CUDA launch takes 4 KiB of arguments, and a port needs 64 bytes."""
 MAX_EVALUATIONS = 1024
@@ -74,6 +78,8 @@ class Lowered:
     sums: tuple[Shape, ...]
     rows: tuple[Shape, ...]
     """The reductions' shapes."""
+    rules: tuple[Shape, ...]
+    """Every shape that a run works out, operands first."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +87,9 @@ def lower(body: Body) -> Lowered:
     """Raises `UnsupportedError` unless one kernel can compute the body."""
     if len(body.calls) > MAX_CALLS:
         raise UnsupportedError(f"a region holds at most {MAX_CALLS} nodes")
+    counts = [len(body.inputs), *(max(len(call.inputs), call.outputs) for call in body.calls)]
+    if max(counts) > MAX_OPERANDS:
+        raise UnsupportedError(f"a region or node has at most {MAX_OPERANDS} inputs or outputs")
     values = trace_values(body)
     inputs = [value for value in values[: len(body.inputs)] if isinstance(value, Input)]
     outputs = [values[number] for number in body.outputs]
@@ -91,13 +100,15 @@ def lower(body: Body) -> Lowered:
             for number, output in enumerate(outputs)
             for source, moves in _parts(output, ())
         ]
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise UnsupportedError(f"its operands' types do not fit: {error}") from error
     except RecursionError as error:
         raise UnsupportedError("the region is too deep") from error
     if state.rows and state.windows:
         raise UnsupportedError("Concat and Pad do not share a kernel with a reduction")
+    rules = _rules([*inputs, *outputs], [destination for *_, destination in stores], state)
     for what, count, limit in (
+        ("steps of shape arithmetic", len(rules), MAX_RULES),
         ("outputs", len(stores), MAX_STORES),
         ("operands", len(stores) + len(state.loads), MAX_PORTS),
         ("Concat inputs", len(state.windows), MAX_WINDOWS),
@@ -118,7 +129,18 @@ def lower(body: Body) -> Lowered:
         tuple(state.windows),
         tuple(state.sums),
         tuple(state.rows),
+        rules,
     )
+
+
+def _rules(
+    parameters: list[Tensor], destinations: list[Destination], state: _Lowering
+) -> tuple[Shape, ...]:
+    sites = in_order(site for d in destinations for site in (*d.sites_read, d.site))
+    needed = [tensor.shape for tensor in parameters] + [d.space for d in destinations]
+    needed += [*state.rows, *state.sums]
+    needed += [shape for site in sites for shape in step_of(site) if shape is not None]
+    return tuple(shape for shape in in_order(needed) if shape not in (tensors.ABSENT, SPACE))
 
 
 def _parts(tensor: Tensor, moves: tuple[Shape, ...]) -> Iterator[tuple[Tensor, tuple[Shape, ...]]]:

@@ -70,13 +70,7 @@ def _tables(lowered: Lowered) -> Program:
         users.update(dict.fromkeys(in_order([destination.site]), 1 << 32 + store))
     sites: dict[Site | None, int] = {site: number for number, site in enumerate(in_order(users))}
     parameters = [*lowered.inputs, *lowered.outputs]
-    needed = [tensor.shape for tensor in parameters] + [d.space for d in destinations]
-    needed += [
-        *lowered.rows,
-        *lowered.sums,
-        *(s for site in users for s in step_of(site) if s is not None),
-    ]
-    rules = [shape for shape in in_order(needed) if shape not in (ABSENT, SPACE)]
+    rules = lowered.rules
     numbers: dict[Expr | None, int] = {shape: number for number, shape in enumerate(rules)}
     numbers |= {None: NONE, ABSENT: NONE, SPACE: tables.SPACE}
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from onnxfuse.extending import custom_op as custom_op
     from onnxfuse.extending import formula as formula
     from onnxfuse.extending import pattern as pattern
+    from onnxfuse.passes import FusePass as FusePass
     from onnxfuse.patching import enabled as enabled
     from onnxfuse.pipeline import optimize as optimize
     from onnxfuse.registration import register as register
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # Each name's module is imported on first use, which keeps `onnxfuse --help` instant.
 _HOMES = {
+    "FusePass": "passes",
     "InferenceSession": "session",
     "InputError": "errors",
     "ModelError": "errors",

@@ -61,7 +61,7 @@ def check_regions(regions: Iterable[Region], facts: Facts) -> Findings:
 def _cases(region: Region, facts: Facts) -> tuple[Reference, list[tuple[Arrays, Arrays]]] | None:
     """A reference, with inputs that it accepts and its outputs for them."""
     try:
-        reference = Reference(region.body)
+        reference = Reference.of(region.body)
     except Exception:  # ONNX Runtime's exceptions have no common base
         return None
     # What a row with NaN or Inf reduces to depends on the order, also in ONNX Runtime.

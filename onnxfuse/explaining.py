@@ -22,6 +22,7 @@ from onnxfuse.summaries import Summary, Table
 _NO_KERNEL = "onnxfuse has no kernel for this op, so ONNX Runtime runs it"
 _CLEANED = "the clean-up folded it, or dropped it as dead, idle or repeated"
 _MOST_EXAMPLES = 3
+_MOST_DETAILED = 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Explanation(Summary):
 
     def source(self, language: str) -> str:
         """The "cuda" or "llvm" source of the region that holds the node asked about."""
+        if language not in ("cuda", "llvm"):
+            raise InputError(f"unknown language {language!r}; choose cuda or llvm")
         provider, write = (
             (CUDA, sources.cuda_source) if language == "cuda" else (CPU, sources.llvm_source)
         )
@@ -69,13 +72,15 @@ class Explanation(Summary):
         yield from self._overview() if self.is_whole else self._details()
 
     def _details(self) -> Iterator[str]:
-        for verdict in self.verdicts[:40]:
+        for verdict in self.verdicts[: 2 * _MOST_DETAILED]:
             if verdict.provider == CPU:
                 yield f"{verdict.op_type} {verdict.node or verdict.outputs[0]}"
             outcome = (
                 f"fused into {verdict.region}" if verdict.region else f"not fused: {verdict.reason}"
             )
             yield f"  {verdict.provider.upper()}: {outcome}"
+        if (more := len(self.verdicts) // 2 - _MOST_DETAILED) > 0:
+            yield f"... and {more:,} more nodes; --json lists them all."
         for region in dict.fromkeys(verdict.region for verdict in self.verdicts if verdict.region):
             yield from ("", f"{region}:", *(f"  {line}" for line in self.formulas[region]))
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime as ort
 
 from onnxfuse import providers as choice
-from onnxfuse.errors import ProviderError
+from onnxfuse.errors import ModelError, ProviderError
 from onnxfuse.registration import register
 from onnxfuse.session import InferenceSession
 
@@ -37,6 +37,8 @@ def _init(
             self.regions = register(sess_options, path_or_bytes, usable or [choice.CPU])
         except ProviderError as error:
             choice.warn_unfused(str(error))
+        except ModelError:
+            pass  # The loader expects ONNX Runtime's own exception for a bad file.
     _original_init(self, path_or_bytes, sess_options, providers, *arguments, **keywords)
 
 

@@ -17,6 +17,7 @@ from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, is_fused_domain
 from onnxfuse.errors import InputError
 from onnxfuse.patterns import attention, cleanup, planning, rewriting
 from onnxfuse.patterns.cleanup.editor import editable_roots, graphs_within, is_named
+from onnxfuse.patterns.cleanup.sweep import clean_with_facts
 from onnxfuse.patterns.facts import infer
 from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.patterns.planning import Choices, GraphPlan
@@ -131,17 +132,19 @@ def _apply_requests(
 
 
 def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> None:
+    facts = None
     if CLEANUP in choices.enabled:
         with progress.stage("Cleaning up"):
-            report.cleanup = dict(sorted(cleanup.clean(model, keep=choices.keep).items()))
+            counts, facts = clean_with_facts(model, choices.keep)
+            report.cleanup = dict(sorted(counts.items()))
     with progress.stage("Finding attention"):
         wrapped = (
-            attention.fuse_attention(model, keep=choices.keep)
+            attention.fuse_attention(model, keep=choices.keep, facts=facts)
             if ATTENTION in choices.enabled
             else []
         )
     with progress.stage("Planning regions"):
-        facts = infer(model)
+        facts = infer(model) if facts is None or wrapped else facts
         choices = replace_matches(model, facts, choices, report, check)
         roots = [*editable_roots(model), *(function.graph for function in wrapped)]
         plans = list(planning.plan(model, roots, facts, choices))

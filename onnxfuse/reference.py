@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnxfuse import comparing
 from onnxfuse.custom_ops import functions, table
 from onnxfuse.custom_ops.body import Body
 from onnxfuse.custom_ops.dtypes import FLOATS, HALVES, INTEGERS, DType
+from onnxfuse.custom_ops.table.activations import LARGEST
 from onnxfuse.custom_ops.tracing import trace_values
 from onnxfuse.providers import CPU
 from onnxfuse.running import session_options
@@ -23,11 +25,12 @@ from onnxfuse.trials import Arrays
 
 _EXACT = frozenset(
     """Abs Add Cast CastLike Ceil Clip Constant Div Floor Identity LeakyRelu Max Min Mul Neg PRelu Relu
-    Round Sign Sub Where""".split()  # noqa: SIM905
+    ReduceMax ReduceMin Round Sign Sub Where""".split()  # noqa: SIM905
 )
+_SUMS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mean", "Sum"})
 # ONNX Runtime's activations are good to about this much of 1, not of their result.
-_NUDGES = {DType.float32: 2e-6, DType.float64: 1e-13}
-_NUDGED_RUNS = 8
+_NUDGES = {DType.float32: 2e-6, DType.float64: 1e-13, DType.float16: 2**-11, DType.bfloat16: 2**-8}
+_NUDGED_PAIRS = 8
 _MARGIN = 4
 
 
@@ -55,21 +58,33 @@ def model_of(
 
 
 class Reference:
-    """A body's nodes, unfused. Half-precision arithmetic is widened to float32, as in a kernel."""
+    """A function's nodes, unfused. Half-precision arithmetic is widened to float32, as in a kernel.
 
-    def __init__(self, body: Body) -> None:
-        self.body = body
-        self.types = [tensor.dtype for tensor in trace_values(body)]
-        self._exact = _runner(self._model(is_nudged=False))
+    `may_round` says that any half-precision value might be rounded, as between two kernels.
+    """
+
+    def __init__(
+        self, function: onnx.FunctionProto, types: Mapping[str, DType], *, may_round: bool = False
+    ) -> None:
+        self.function, self.types, self.may_round = function, types, may_round
+        self._declared = [helper.tensor_dtype_to_np_dtype(types[y]) for y in function.output]
+        self._exact = _runner(_Draft(self, is_nudged=False).model())
+
+    @classmethod
+    def of(cls, body: Body) -> Reference:
+        """The reference for a region."""
+        function = functions.write_function("Region", body, ())
+        names = [*function.input, *(name for node in function.node for name in node.output)]
+        types = [tensor.dtype for tensor in trace_values(body)]
+        return cls(function, dict(zip(names, types, strict=True)))
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """The outputs, rounded to their declared types. Raises if the inputs do not fit."""
-        return self._rounded(self._exact({f"x{n}": array for n, array in enumerate(inputs)}))
+        return self._rounded(self._exact(dict(zip(self.function.input, inputs, strict=True))))
 
     def judge(self, inputs: Arrays, actual: Arrays, expected: Arrays) -> str | None:
-        """How `actual` is wrong, unless rounding inside the body explains the difference."""
-        declared = [self.types[number] for number in self.body.outputs]
-        bounds = [comparing.tolerance(helper.tensor_dtype_to_np_dtype(dtype)) for dtype in declared]
+        """How `actual` is wrong, unless rounding inside the function explains the difference."""
+        bounds = list(map(comparing.tolerance, self._declared))
 
         def problem(noises: Sequence[Any]) -> str | None:
             results = (
@@ -83,21 +98,23 @@ class Reference:
         return problem([0] * len(expected)) and problem(self._noises(inputs, expected))
 
     def _noises(self, inputs: Arrays, expected: Arrays) -> Arrays:
-        model = self._model(is_nudged=True)
-        run, rng = _runner(model), np.random.default_rng(0)
-        feeds = {f"x{n}": array for n, array in enumerate(inputs)}
-        nudges = {
-            v.name: DType(v.type.tensor_type.elem_type)
-            for v in model.graph.input
-            if v.name not in feeds
-        }
+        draft, rng = _Draft(self, is_nudged=True), np.random.default_rng(0)
+        run, given = _runner(draft.model()), dict(zip(self.function.input, inputs, strict=True))
+        still = run(given | {name: np.zeros((), t.name) for name, (t, _) in draft.nudges.items()})
+        shapes = [array.shape for array in still[len(expected) :]]
         noises = [np.zeros(array.shape) for array in expected]
-        for trial in range(_NUDGED_RUNS):
-            for name, dtype in nudges.items():
-                sign = (-1) ** trial if trial < 2 else rng.choice([-1, 1])
-                feeds[name] = np.array(sign * _NUDGES[dtype], dtype.name)
-            moved = map(comparing.distances, self._rounded(run(feeds)), expected)
-            noises = list(map(np.maximum, noises, moved))
+        for trial in range(_NUDGED_PAIRS):
+            # A norm cancels a nudge that all elements share, and a sum cancels one that they do not.
+            signs = [rng.choice([-1, 1], shape if trial % 2 else ()) for shape in shapes]
+            signs = signs if trial else [np.ones(())] * len(shapes)
+            # In opposite pairs, so that a value next to a step crosses it in one of them.
+            for side in (1, -1):
+                nudges = {
+                    name: np.asarray(side * size * sign, dtype.name)
+                    for (name, (dtype, size)), sign in zip(draft.nudges.items(), signs, strict=True)
+                }
+                moved = map(comparing.distances, self._rounded(run(given | nudges)), expected)
+                noises = list(map(np.maximum, noises, moved))
         # Where a nudge changes a result wholesale, any result is as good as another.
         return [
             np.where(noise > 0.1 * comparing.magnitudes(array) + 1e-3, np.inf, _MARGIN * noise)
@@ -105,76 +122,109 @@ class Reference:
         ]
 
     def _rounded(self, outputs: Arrays) -> Arrays:
-        declared = (
-            helper.tensor_dtype_to_np_dtype(self.types[number]) for number in self.body.outputs
-        )
         with np.errstate(over="ignore", invalid="ignore"):
             return [
-                np.asarray(a).astype(dtype).astype(a.dtype)
-                for a, dtype in zip(outputs, declared, strict=True)
+                np.asarray(array).astype(dtype).astype(array.dtype)
+                for array, dtype in zip(outputs, self._declared, strict=False)
             ]
 
-    def _model(self, *, is_nudged: bool) -> onnx.ModelProto:
-        function = functions.write_function("Region", self.body, ())
-        names = [*function.input, *(name for node in function.node for name in node.output)]
-        types = dict(zip(names, self.types, strict=True))
-        inputs: dict[str, int] = {name: types[name].widened for name in function.input}
-        nodes: list[onnx.NodeProto] = []
 
-        def add(op_type: str, *operands: str, **attributes: Any) -> str:
-            nodes.append(helper.make_node(op_type, operands, [f"extra{len(nodes)}"], **attributes))
-            return str(nodes[-1].output[0])
+class _Draft:
+    """A reference's model. A nudged one has an input for each value that rounding might move, and
+    an output that shows the value's shape."""
 
-        def number(value: float, dtype: DType) -> str:
-            return add("Constant", value=numpy_helper.from_array(np.array(value, dtype.name)))
+    def __init__(self, reference: Reference, *, is_nudged: bool) -> None:
+        self.function, self.types = reference.function, reference.types
+        self.is_nudged, self.may_round = is_nudged, is_nudged and reference.may_round
+        self.opset = next(entry.version for entry in self.function.opset_import if not entry.domain)
+        self.nodes: list[onnx.NodeProto] = []
+        self.nudges: dict[str, tuple[DType, float]] = {}
+        self.shown: dict[str, int] = {}
+        for node in self.function.node:
+            self._copy(node)
 
-        def nudge(dtype: DType) -> str:
-            inputs[name := f"nudge{len(inputs)}"] = dtype
-            return name
-
-        for node in function.node:
-            name, dtype, given = (
-                node.output[0],
-                types[node.output[0]],
-                types.get(node.input[0]) if node.input else None,
-            )
-            if (
-                is_nudged
-                and node.op_type in ("Cast", "CastLike")
-                and dtype in INTEGERS
-                and given in FLOATS
-            ):
-                # Out of range, the result is unspecified.
-                x, wide = node.input[0], given.widened
-                fits = add("Less", add("Abs", x), number(2**31, wide))
-                node.input[0] = add(
-                    "Where", fits, x, add("Div", nudge(wide), number(_NUDGES[wide] / 77, wide))
-                )
-            nodes.append(node)
-            is_inexact = (
-                node.op_type not in _EXACT and (node.domain, node.op_type) not in table.VIEWS
-            )
-            is_rounded = dtype in HALVES and node.op_type in (
-                "Cast",
-                "CastLike",
-                "Constant",
-                "DequantizeLinear",
-            )
-            if not is_rounded and not (is_nudged and is_inexact and dtype in FLOATS):
-                continue
-            result = node.output[0] = f"{name}_raw"
-            if is_rounded:  # ONNX Runtime drops a pair of casts that stand side by side
-                add("Cast", add("Identity", add("Cast", result, to=dtype)), to=DType.float32)
-            else:
-                step = nudge(dtype.widened)
-                add("Add", add("Mul", result, add("Add", step, number(1, dtype.widened))), step)
-            nodes[-1].output[0] = name
-        return model_of(
-            nodes,
-            inputs,
-            {name: types[name].widened for name in function.output},
-            function.opset_import,
+    def model(self) -> onnx.ModelProto:
+        inputs, outputs = (
+            {name: int(self.types[name].widened) for name in names}
+            for names in (self.function.input, self.function.output)
         )
+        inputs |= {name: dtype for name, (dtype, _) in self.nudges.items()}
+        # Version 9 brought Where, and took nothing from a region's ops but `spatial`.
+        imports = [
+            helper.make_opsetid(entry.domain, entry.version if entry.domain else max(self.opset, 9))
+            for entry in self.function.opset_import
+        ]
+        return model_of(self.nodes, inputs, outputs | self.shown, imports)
+
+    def _copy(self, original: onnx.NodeProto) -> None:
+        node, name = copy.deepcopy(original), original.output[0]
+        dtype, given = self.types[name], self.types[node.input[0]] if node.input else None
+        is_cast = node.op_type in ("Cast", "CastLike")
+        is_inexact = node.op_type not in _EXACT and (node.domain, node.op_type) not in table.VIEWS
+        is_sum = node.op_type in _SUMS or (node.domain, node.op_type) in table.REDUCTIONS
+        if self.is_nudged and given in FLOATS:
+            x, wide = node.input[0], given.widened
+            if is_cast and dtype in INTEGERS:  # out of range, the result is unspecified
+                fits = self._add("Less", self._add("Abs", x), self._number(2**31, wide))
+                node.input[0] = self._add("Where", fits, x, self._nudge(x, wide, 77))
+            elif is_inexact and is_sum:  # its error follows the terms, which may dwarf the result
+                node.input[0] = self._scaled(x, wide, _NUDGES[wide])[0]
+        if node.op_type == "Clip" and dtype in HALVES:
+            self._state_bounds(node, LARGEST[dtype])
+        if node.op_type == "BatchNormalization":  # a kernel's is always spatial
+            kept = [attribute for attribute in node.attribute if attribute.name != "spatial"]
+            node = helper.make_node(node.op_type, node.input, node.output)
+            node.attribute.extend(kept)
+        self.nodes.append(node)
+        result = node.output[0] = f"{name}_raw"
+        if self.is_nudged and is_inexact and dtype in FLOATS:
+            result = self._shifted(result, dtype.widened)
+        if dtype in HALVES and self.may_round and node.op_type != "Constant":
+            moved, step = self._scaled(result, DType.float32, _NUDGES[dtype])
+            is_up = self._add("Greater", step, self._number(0, DType.float32))
+            self._add("Where", is_up, self._narrowed(moved, dtype), moved)
+        elif dtype in HALVES and (is_cast or node.op_type in ("Constant", "DequantizeLinear")):
+            self._narrowed(result, dtype)
+        self.nodes[-1].output[0] = name
+
+    def _state_bounds(self, clip: onnx.NodeProto, largest: float) -> None:
+        """An omitted bound is the largest number of the declared type, not of float32."""
+        clip.input.extend([""] * (3 - len(clip.input)) * (self.opset >= 11))
+        for position, key, bound in ((1, "min", -largest), (2, "max", largest)):
+            if self.opset >= 11:
+                clip.input[position] = clip.input[position] or self._number(bound, DType.float32)
+            elif all(attribute.name != key for attribute in clip.attribute):
+                clip.attribute.append(helper.make_attribute(key, bound))
+
+    def _narrowed(self, x: str, dtype: DType) -> str:
+        # ONNX Runtime drops a pair of casts that stand side by side.
+        narrow = self._add("Identity", self._add("Cast", x, to=dtype))
+        return self._add("Cast", narrow, to=DType.float32)
+
+    def _scaled(self, x: str, dtype: DType, size: float) -> tuple[str, str]:
+        """`x` times one plus a nudge, and the nudge."""
+        step = self._nudge(x, dtype, size)
+        return self._add("Mul", x, self._add("Add", step, self._number(1, dtype))), step
+
+    def _shifted(self, x: str, dtype: DType) -> str:
+        """`x` plus a nudge times `|x| + 1`, in a form that leaves Inf as it is."""
+        step = self._nudge(x, dtype, _NUDGES[dtype])
+        outward = self._add("Mul", step, self._add("Sign", x))
+        factor = self._add("Add", outward, self._number(1, dtype))
+        return self._add("Add", self._add("Mul", x, factor), step)
+
+    def _nudge(self, x: str, dtype: DType, size: float) -> str:
+        self.shown[self._add("Identity", x)] = dtype
+        self.nudges[name := f"nudge{len(self.nudges)}"] = dtype, size
+        return name
+
+    def _number(self, value: float, dtype: DType) -> str:
+        return self._add("Constant", value=numpy_helper.from_array(np.array(value, dtype.name)))
+
+    def _add(self, op_type: str, *operands: str, **attributes: Any) -> str:
+        name = f"extra{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op_type, operands, [name], **attributes))
+        return name
 
 
 def _runner(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], Arrays]:

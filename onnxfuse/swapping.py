@@ -69,7 +69,10 @@ def _swap(functions: bytes, provider: str) -> Swap:
 
 def can_swap(model: str | bytes) -> bool:
     """Whether a changed copy of a model could still reach its weights."""
-    if isinstance(model, bytes) or os.access(Path(model).parent, os.W_OK) > os.path.islink(model):
+    if isinstance(model, bytes):
+        return True
+    # The weights of a link, as in the Hugging Face cache, may lie only beside its target.
+    if os.access(Path(model).parent, os.W_OK) and not os.path.islink(model):
         return True
     with wire.contents_of(model) as data:
         return not wire.may_have_external_data(data)

@@ -195,4 +195,6 @@ IDIOMS = (
     gated_unit,
 )
 """They name a region wherever in it they are."""
+INDIVISIBLE = (layer_norm, rms_norm, gelu, gelu_tanh, mish, hard_swish)
+"""A region starts from all of such a match, since growing node by node could cut it in two."""
 BUILT_IN: tuple[NamedPattern, ...] = FAMILIES + IDIOMS

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
+from onnxfuse.patterns.cleanup.editor import attribute
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.steps import Source, Step, elements
 
@@ -33,6 +34,8 @@ class Machine:
     slowness: Mapping[str, float]
     """How much longer than our kernel ONNX Runtime takes for one op on large tensors, where it is
     clearly so. A lone op is fused only for that reason."""
+    turned_rows: float
+    """The extra traffic, as a multiple of a tensor, when a reduction reaches it transposed."""
     widens_float16: bool = False
     """Whether ONNX Runtime computes float16 ops in float32, with casts where the type must show."""
 
@@ -48,6 +51,7 @@ MACHINES = {
         bytes_per_us=40e3,
         instructions_per_us=70e3,
         slowness=_each("Mish Softplus Sin Cos InstanceNormalization GroupNormalization", 2),
+        turned_rows=1,
         widens_float16=True,
     ),
     CUDA: Machine(
@@ -56,6 +60,7 @@ MACHINES = {
         bytes_per_us=3e6,
         instructions_per_us=25e6,
         slowness=_each("InstanceNormalization GroupNormalization", 2),
+        turned_rows=4,
     ),
 }
 HOST_TRIP = 30.0
@@ -81,8 +86,9 @@ class Costs:
     def __init__(self, provider: str, facts: Facts) -> None:
         self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
         self.elements = functools.cache(functools.partial(elements, facts=facts))
+        self.size = functools.cache(self._size)
 
-    def size(self, value: ir.Value) -> int:
+    def _size(self, value: ir.Value) -> int:
         """A value's bytes."""
         dtype = self.facts.dtype(value)
         return self.elements(value) * (int(dtype.itemsize) if dtype else 4)
@@ -92,8 +98,9 @@ class Costs:
 
     def traffic(self, inputs: Iterable[Source], outputs: Iterable[ir.Value]) -> int:
         """The bytes of reading each input and writing each output once."""
-        read = sum(self.size(value) for value, operand in inputs if operand.role is Role.TENSOR)
-        return read + sum(map(self.size, outputs))
+        tensor = Role.TENSOR
+        read = [value for value, operand in inputs if operand.role is tensor]
+        return sum(map(self.size, [*read, *outputs]))
 
     def unfused_traffic(self, step: Step) -> int:
         """The bytes that one node moves."""
@@ -129,32 +136,43 @@ class Costs:
                     )
         return sum(max(self.size(value) - size, 0) for value, size in wanted.items())
 
+    def turned(self, steps: Sequence[Step]) -> int:
+        """The extra bytes that transposes of the last axis cost a region with a reduction."""
+        orders = (
+            (step, attribute(step.node, "perm", (0, 0)))
+            for step in steps
+            if step.node.op_type == "Transpose"
+        )
+        moved = sum(
+            self.size(step.outputs[0])
+            for step, order in orders
+            if order and order[-1] != len(order) - 1
+        )
+        return int(self.machine.turned_rows * moved)
+
     def fused(
         self,
         inputs: Collection[Source],
         outputs: list[ir.Value],
-        unread: int,
+        extra: int,
         work: int,
         launches: int,
     ) -> float:
-        """One kernel, that takes `work` instructions in all."""
-        machine, moved = self.machine, self.traffic(inputs, outputs) - unread
-        if machine.widens_float16:
-            edges = [
-                value
-                for value, _ in inputs
-                if value.producer() is not None and not self.facts.is_constant(value)
-            ]
-            casts = list(
-                filter(self._is_widened, edges + [value for value in outputs if value.uses()])
-            )
-            launches, moved = launches + len(casts), moved + 3 * sum(map(self.size, casts))
+        """One kernel, that takes `work` instructions in all, and moves `extra` bytes more or less."""
+        machine, moved = self.machine, self.traffic(inputs, outputs) + extra
         return (
             launches * machine.launch
             + moved / machine.bytes_per_us
             + work / machine.instructions_per_us
         )
 
-    def pays(self, unfused: float, fused: float) -> bool:
+    def pays(
+        self, unfused: float, fused: float, inputs: Iterable[Source], outputs: Iterable[ir.Value]
+    ) -> bool:
         """Whether a saving is clear enough to act on."""
+        variables = [value for value, _ in inputs if not self.facts.is_constant(value)]
+        for value in filter(self._is_widened, [*variables, *outputs]):
+            cast = self.machine.launch + 3 * self.size(value) / self.machine.bytes_per_us
+            # At the model's edge we save ONNX Runtime a cast, and inside it we cause one.
+            fused += -cast if value.is_graph_input() or value.is_graph_output() else cast
         return unfused - fused >= max(LEAST_GAIN * unfused, 0.6 * self.machine.launch)

@@ -132,9 +132,10 @@ class Grower:
         sizes = {max(self.costs.elements(value), group.widest) for value in group.outputs}
         # Boxes of several shapes share a launch only in a kernel with views and no reduction.
         launches = len(sizes) if group.is_elementwise or group.widest else 1
-        unread = 0 if group.is_elementwise else self.costs.unread(group.steps, group.inputs)
+        extra = self.costs.turned(group.steps) if group.widest else 0
+        extra -= 0 if group.is_elementwise else self.costs.unread(group.steps, group.inputs)
         return self.costs.fused(
-            group.inputs, group.outputs, unread, group.work * sum(sizes), launches
+            group.inputs, group.outputs, extra, group.work * sum(sizes), launches
         )
 
     def _is_gain(self, merged: Group, parts: Sequence[Group]) -> bool:

@@ -6,6 +6,7 @@ in the same way for all. The matcher tries both operand orders of commutative op
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections import defaultdict
@@ -70,6 +71,12 @@ class _Call(Pattern):
     operands: tuple[Operand, ...]
     takes_more: bool
     attributes: Mapping[str, Any]
+
+    @functools.cached_property
+    def demands(self) -> list[tuple[int, frozenset[str]]]:
+        """The operands that must be made by certain ops. Most candidates already fail here."""
+        calls = (entry for entry in enumerate(self.operands) if isinstance(entry[1], _Call))
+        return [(at, _root_types(operand)) for at, operand in calls]
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,15 +206,17 @@ class _Search:
     nodes: dict[ir.Node, None]
     facts: Facts
 
+    def __post_init__(self) -> None:
+        self.makers: dict[ir.Value | None, str] = {
+            value: node.op_type for node in self.nodes for value in node.outputs
+        }
+
     def value(self, wanted: Pattern, value: ir.Value, found: _Found) -> Iterator[_Found]:
         if isinstance(wanted, _Choice):
             for option in wanted.options:
                 yield from self.value(option, value, found)
             return
-        node = value.producer()
-        if isinstance(wanted, _Call) and (
-            node not in self.nodes or node.op_type not in wanted.op_types
-        ):
+        if isinstance(wanted, _Call) and self.makers.get(value) not in wanted.op_types:
             return
         earlier = found
         while earlier and earlier[0] is not wanted:
@@ -217,11 +226,15 @@ class _Search:
                 yield found
         elif not isinstance(wanted, _Call):
             yield wanted, value, found
-        elif node is not None and _fits(wanted, node):
+        elif (node := value.producer()) is not None and _fits(wanted, node):
             count = len(wanted.operands)
-            yield from self.operands(wanted, node, range(count), (wanted, value, found))
-            if count == 2 and node.op_type in COMMUTATIVE:
-                yield from self.operands(wanted, node, (1, 0), (wanted, value, found))
+            commutes = count == 2 and node.op_type in COMMUTATIVE
+            for order in ((0, 1), (1, 0)) if commutes else (range(count),):
+                for at, op_types in wanted.demands:
+                    if self.makers.get(node.inputs[order[at]]) not in op_types:
+                        break
+                else:
+                    yield from self.operands(wanted, node, order, (wanted, value, found))
 
     def operands(
         self, call: _Call, node: ir.Node, order: range | tuple[int, ...], found: _Found, at: int = 0

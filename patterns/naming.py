@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import onnx
 import onnx_ir as ir
 
 from onnxfuse.patterns.catalog import FAMILIES
@@ -21,6 +22,7 @@ _SHORTER = {
     "QuantizeLinear": "Quantize",
     "DequantizeLinear": "Dequantize",
 }
+_PLUMBING = ("Cast", "Transpose", "Slice", "Split", "Gather", "Expand")
 _WITH_CONSTANT = {"Add": "Bias", "Mul": "Scale", "Div": "Scale"}
 
 
@@ -28,6 +30,14 @@ def name_region(
     steps: Sequence[Step], matches: Iterable[Match], facts: Facts
 ) -> tuple[str, tuple[str, ...]]:
     """A region's name, and those of the idioms in it. `matches` are the ones that end in it."""
+    name, idioms = _describe(steps, matches, facts)
+    # Some of ONNX Runtime's optimisations know an op by its name alone, and crash on its operands.
+    return "Fused" * (name not in idioms and onnx.defs.has(name)) + name, idioms
+
+
+def _describe(
+    steps: Sequence[Step], matches: Iterable[Match], facts: Facts
+) -> tuple[str, tuple[str, ...]]:
     nodes = {step.node for step in steps}
     inside = sorted((m for m in matches if nodes.issuperset(m.nodes)), key=lambda m: -len(m.nodes))
     idioms = [match for match in inside if match.pattern not in FAMILIES]
@@ -47,7 +57,7 @@ def name_region(
         for s in steps
         if words.get(s.node, s.kind is Kind.REDUCTION)
     ]
-    for skipped in ((), ("Cast", "Transpose", "Slice", "Split", "Expand")):
+    for skipped in (_PLUMBING,) if main else ((), _PLUMBING):
         chosen = [
             s
             for s in steps
@@ -58,7 +68,8 @@ def name_region(
         )
         if 0 < len(spelled) <= _MOST_WORDS:
             return "".join(spelled), found
-    is_elementwise = all(step.kind is Kind.ELEMENTWISE or step.is_alias for step in steps)
+    kinds = [step.kind for step in steps if not step.is_alias]
+    is_elementwise = kinds.count(Kind.ELEMENTWISE) >= kinds.count(Kind.VIEW)
     return "".join(list(dict.fromkeys(main))[:2]) or (
         "Elementwise" if is_elementwise else "Rearrange"
     ), found

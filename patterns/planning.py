@@ -6,9 +6,10 @@ inside each of them, and among the nodes that are left.
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -91,7 +92,29 @@ def plan(
         names = Names(root)
         for graph in list(graphs_within(root)):
             editor = Editor(model, root, graph, facts, names, choices.keep)
-            yield _Planner(editor, choices, costs).run()
+            with _arguments_bound(graph, facts):
+                found = _Planner(editor, choices, costs).run()
+            yield found
+
+
+@contextlib.contextmanager
+def _arguments_bound(graph: ir.Graph, facts: Facts) -> Iterator[None]:
+    """While a function is planned, its attributes have the values that all its callers give."""
+    references = {
+        node: list(node.attributes.values())
+        for node in (graph if facts.arguments else ())
+        if any((node, name) in facts.arguments for name in node.attributes)
+    }
+    for node, attributes in references.items():
+        for name in (a.name for a in attributes if (node, a.name) in facts.arguments):
+            if (given := facts.arguments[node, name]) is None:
+                del node.attributes[name]
+            else:
+                node.attributes[name] = ir.Attr(name, given.type, given.value)
+    yield
+    for node, attributes in references.items():
+        node.attributes.clear()
+        node.attributes.update((attribute.name, attribute) for attribute in attributes)
 
 
 class _Planner:
@@ -99,6 +122,7 @@ class _Planner:
         self.editor, self.facts, self.choices, self.costs = editor, editor.facts, choices, costs
         self.reasons: dict[str, dict[ir.Node, str]] = {provider: {} for provider in PROVIDERS}
         self.matches: defaultdict[ir.Node, list[Match]] = defaultdict(list)
+        self.first_of_kind: dict[object, Region] = {}
 
     def run(self) -> GraphPlan:
         graph = self.editor.graph
@@ -171,11 +195,9 @@ class _Planner:
         for node in reversed(grower.steps):
             for match in self.matches.get(node, ()):
                 is_users = match.pattern in self.choices.patterns
-                is_seed = is_users or match.pattern not in catalog.FAMILIES
-                is_free = is_seed and all(
+                if (is_users or match.pattern in catalog.INDIVISIBLE) and all(
                     n in grower.steps and len(layout.groups[n].steps) == 1 for n in match.nodes
-                )
-                if is_free and (is_users or self.is_self_contained(match)):
+                ):
                     closed[grower.seed(match.nodes, close=is_users)] = match.pattern.name
         grower.grow()
         regions = []
@@ -190,17 +212,13 @@ class _Planner:
                 reasons.update((step.node, str(error)) for step in group.steps)
         return regions
 
-    def is_self_contained(self, match: Match) -> bool:
-        """Whether a match is an activation: as one, it has a cheaper form that a cut would lose."""
-        return len(set(match.values.values())) == 1 and bool(
-            match.coefficients or match.pattern is catalog.mish
-        )
-
     def pays(self, group: Group, provider: str) -> bool:
         moved = self.bias_adds.get(group.steps[0].node)
         # ONNX Runtime adds a Conv's bias on CUDA with a slow kernel of cuDNN's.
         is_conv_bias = moved is not None and moved.product.op_type == "Conv" and provider == CUDA
-        return is_conv_bias or self.costs[provider].pays(group.unfused, group.fused)
+        return is_conv_bias or self.costs[provider].pays(
+            group.unfused, group.fused, group.inputs, group.outputs
+        )
 
     def region(self, group: Group, provider: str, name: str | None) -> Region:
         steps, costs = group.steps, self.costs[CUDA]
@@ -213,7 +231,38 @@ class _Planner:
             name or found, idioms, steps, inputs, outputs, body, group.position, {provider}, saved
         )
 
+    def likeness(self, region: Region) -> object:
+        """All that the choice inside a region depends on. A deep model repeats a few of these."""
+        places = {step.node: place for place, step in enumerate(region.steps)}
+        facts, reasons = self.facts, self.reasons[CPU]
+        values = [value for value, _ in region.inputs]
+        values += (value for step in region.steps for value in step.outputs)
+        return (
+            region.body,
+            *map(reasons.get, places),
+            *(
+                (facts.shape(v), facts.is_constant(v), v.is_graph_input(), v.is_graph_output())
+                for v in values
+            ),
+            *(
+                (match.pattern, *map(places.get, match.nodes))
+                for node in places
+                for match in self.matches.get(node, ())
+            ),
+        )
+
+    def repeat_choice(self, first: Region, region: Region) -> None:
+        twins, reasons = dict(zip(first.steps, region.steps, strict=True)), self.reasons[CPU]
+        reasons.update((twins[s].node, reasons[s.node]) for s in first.steps if s.node in reasons)
+        region.providers |= first.providers
+        for part in first.inner:
+            inputs, outputs = boundary(steps := [twins[step] for step in part.steps])
+            region.inner.append(replace(part, steps=steps, inputs=inputs, outputs=outputs))
+
     def choose_for_cpu(self, region: Region) -> None:
+        if (first := self.first_of_kind.setdefault(self.likeness(region), region)) is not region:
+            self.repeat_choice(first, region)
+            return
         layout = Layout({step.node: place for place, step in enumerate(region.steps)}, {})
         inner = self.regions(region.steps, layout, CPU)
         if inner and len(inner[0].steps) == len(region.steps):

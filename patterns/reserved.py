@@ -16,6 +16,7 @@ Steps: TypeAlias = Mapping[ir.Node, Step]
 Reasons: TypeAlias = Iterator[tuple[ir.Node, str]]
 
 _CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
+_QLINEAR_OPS = ("Add", "Mul", "Sigmoid", "LeakyRelu")
 _BLOCKED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid")
 _BLOCKED_OPS = (
     "MaxPool",
@@ -31,7 +32,7 @@ def reserved(graph: ir.Graph, steps: Steps, provider: str, facts: Facts) -> dict
     """Those of `steps` that stay out of a provider's regions, each with its reason."""
     found = [_preprocessing(graph, facts), _quantized_groups(steps), _around_products(steps, facts)]
     if provider == CPU:
-        found.append(_convolution_tails(graph, steps, facts))
+        found += [_convolution_tails(graph, steps, facts), _integer_ops(steps, facts)]
     return {node: reason for reasons in found for node, reason in reasons if node in steps}
 
 
@@ -115,6 +116,23 @@ def _quantized_groups(steps: Steps) -> Reasons:
             if other in steps and other not in seen:
                 seen.add(other)
                 pending.append(other)
+
+
+def _integer_ops(steps: Steps, facts: Facts) -> Reasons:
+    """One op between 8-bit quantizers. QLinearAdd, which need not round exactly, is twice as fast."""
+    for node in steps:
+        if node.op_type not in _QLINEAR_OPS or not _is_op(
+            last := _only_user(node), "QuantizeLinear"
+        ):
+            continue
+        group = [*(value.producer() for value in node.inputs if value), last]
+        if all(_is_op(n, "DequantizeLinear") for n in group[:-1]):
+            ends = [n for n in group if n is not None]
+            types = {facts.dtype(n.outputs[0] if n is last else n.inputs[0]) for n in ends}
+            is_per_tensor = all(facts.size(n.inputs[1]) == 1 for n in ends)
+            if is_per_tensor and types in ({ir.DataType.INT8}, {ir.DataType.UINT8}):
+                reason = f"on the CPU, ONNX Runtime runs it as QLinear{node.op_type}"
+                yield from ((member, reason) for member in (node, *ends))
 
 
 def _around_products(steps: Steps, facts: Facts) -> Reasons:

@@ -122,6 +122,8 @@ def read_step(node: ir.Node, opset: int, facts: Facts) -> Step:
     alone = _alone(key, readings, attributes, len(outputs), opset)
     if isinstance(alone, str):
         raise UnsupportedError(alone)
+    if facts.dtype(outputs[0]) not in (None, lower(alone).outputs[0].dtype):
+        raise UnsupportedError("its result has another type than its kernel would give")
     kind = (
         Kind.ELEMENTWISE
         if key in table.ELEMENTWISE
@@ -159,7 +161,9 @@ _operand = functools.cache(Operand)
 
 def _attribute(attribute: ir.Attr) -> tuple[str, Attribute]:
     if attribute.is_ref():
-        raise UnsupportedError(f"its attribute {attribute.name!r} is set by its function's callers")
+        raise UnsupportedError(
+            f"its function's callers do not agree on its attribute {attribute.name!r}"
+        )
     if attribute.type not in _PLAIN_ATTRIBUTES:
         raise UnsupportedError(
             f"its attribute {attribute.name!r} is of a kind that no kernel takes"

@@ -197,6 +197,8 @@ def guess_reshape(x: Layout, target: Layout, allow_zero: int, out: Layout) -> bo
     """The dimensions that a Reshape's target states or copies."""
     for axis in range(min(target.rank, MAX_RANK)):
         dim = target.dims[axis]
+        if dim < UNKNOWN and target.size != NONE:  # a wrong constant, and not the number of a name
+            return False
         if dim == 0 and not allow_zero:
             dim = x.dims[axis] if axis < x.rank else UNKNOWN
         append(out, UNKNOWN if dim == UNKNOWN_ITEM else dim)

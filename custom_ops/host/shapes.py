@@ -7,6 +7,8 @@ from onnxfuse.custom_ops.native.language import local, peek, view
 
 LARGEST_SIZE = 1 << 56
 TOO_LARGE = 1 << 60
+MOST_ELEMENTS = 1 << 40
+"""No memory holds more. A kernel stores few of its tensors, and would go on for days instead."""
 
 
 def work_out(run: Run) -> bool:
@@ -54,7 +56,7 @@ def apply(run: Run, rule: Rule, out: Layout) -> bool:
     if out.rank > MAX_RANK:
         return fail(run, b"a tensor has more than 32 dimensions")
     out.size = product(out, 0, out.rank)
-    return out.size != TOO_LARGE or fail(run, b"a dimension is negative or too large")
+    return out.size <= MOST_ELEMENTS or fail(run, b"a dimension is negative or too large")
 
 
 def derive(run: Run, rule: Rule, out: Layout) -> bool:

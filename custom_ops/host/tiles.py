@@ -9,12 +9,23 @@ from __future__ import annotations
 from onnxfuse.custom_ops.host.boxes import box_at, is_dense, ports_of, prepare_transpose
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.tables import Box, Program, Run, Strided
-from onnxfuse.custom_ops.native.language import Address, Struct, call, libc, local, peek, poke, view
+from onnxfuse.custom_ops.native.language import (
+    Address,
+    Struct,
+    call,
+    libc,
+    local,
+    peek,
+    poke,
+    transpose,
+    view,
+)
 
 TILE = 16384
 STAGED_TILE = 1024
 """Elements in a tile that has staged ports: 4 KiB of float32 each, so that all stay in L1."""
-TRANSPOSED_RUN = 64
+TRANSPOSED_RUN, TRANSPOSED_ROWS = 64, 32
+TURNED_TILE = 1 << 16
 TASK_COST = 1 << 19
 """Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
 MOST_TASKS = 256
@@ -100,11 +111,22 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
     else:
         tiling.run = max(length, 1)
     tiling.rows = max(room // tiling.run, 1)
+    if is_turned(program, tiling):
+        tiling.rows = max(tiling.rows, min(TRANSPOSED_ROWS, TURNED_TILE // tiling.run))
     tiling.across = max((length + tiling.run - 1) // tiling.run, 1)
     tiling.down = (tiling.height + tiling.rows - 1) // tiling.rows
     tiling.count = tiling.across * tiling.down
     for loop in range(span + 1, box.rank):
         tiling.count *= box.extent[loop]
+
+
+def is_turned(program: Program, tiling: Tiling) -> bool:
+    """Whether a staged port runs across the rows, so that a tile should take whole lines of it."""
+    for number in range(program.load_count + program.store_count if tiling.height > 1 else 0):
+        runs_across = ports_of(tiling.box)[number].stride[tiling.span] == program.ports[number].size
+        if runs_across and is_staged(program, tiling, number):
+            return True
+    return False
 
 
 def is_per_row(program: Program, number: int) -> bool:
@@ -247,6 +269,28 @@ def stage(
             copy_plane(here, size, pitch, there, port.stride[0], row_stride, inner, rows, size)
 
 
+def transpose_plane(
+    target: int,
+    target_pitch: int,
+    source: int,
+    source_pitch: int,
+    length: int,
+    rows: int,
+    size: int,
+) -> None:
+    """Fills `rows` rows of `length` from columns, in squares of 8. The last ones overlap others."""
+    for first in range(0, length, 8):
+        column = min(first, length - 8)
+        for top in range(0, rows, 8):
+            row = min(top, rows - 8)
+            there = target + row * target_pitch + column * size
+            here = source + column * source_pitch + row * size
+            if size == 4:
+                transpose(there, target_pitch, here, source_pitch, 4)
+            else:
+                transpose(there, target_pitch, here, source_pitch, 2)
+
+
 def copy_plane(
     target: int,
     target_step: int,
@@ -263,6 +307,13 @@ def copy_plane(
     if rows > length if min(rows, length) < 8 else jumps:
         target_step, target_pitch, length, rows = target_pitch, target_step, rows, length
         source_step, source_pitch = source_pitch, source_step
+    if min(length, rows) >= 8 and 2 <= size <= 4:
+        if target_step == size == source_pitch:
+            transpose_plane(target, target_pitch, source, source_step, length, rows, size)
+            return
+        if target_pitch == size == source_step:
+            transpose_plane(target, target_step, source, source_pitch, rows, length, size)
+            return
     for _ in range(rows):
         if size == 4:
             for column in range(length):

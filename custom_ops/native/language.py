@@ -117,6 +117,11 @@ def poke(address: int, size: int, value: int) -> None:
     raise NotImplementedError
 
 
+def transpose(target: int, target_pitch: int, source: int, source_pitch: int, size: int) -> None:
+    """Copies 8 rows of 8 elements of `size` bytes, transposed. `size` is a constant."""
+    raise NotImplementedError
+
+
 def increment(counter: list[int]) -> int:
     """Adds one to a word, atomically, and returns what it held."""
     raise NotImplementedError

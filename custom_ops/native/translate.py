@@ -270,6 +270,33 @@ class _Function:
         arguments = ", ".join(f"i64 {self.value(node).name}" for node in nodes)
         return self.word(f"call i64 {target}({arguments})", kind)
 
+    def transpose(
+        self, target: str, target_pitch: str, source: str, source_pitch: str, kind: str
+    ) -> None:
+        let = self.out.let
+
+        def row(start: str, pitch: str, number: int) -> str:
+            return self.pointer(self.word(f"add i64 {start}, {let(f'mul i64 {pitch}, {number}')}"))
+
+        rows = [let(f"load {kind}, ptr {row(source, source_pitch, n)}, align 1") for n in range(8)]
+        for bit in (
+            1,
+            2,
+            4,
+        ):  # exchange one bit of the row's number with the same bit of the column's
+            orders = [
+                [lane & ~bit | high | (8 if lane & bit else 0) for lane in range(8)]
+                for high in (0, bit)
+            ]
+            masks = [", ".join(f"i32 {lane}" for lane in order) for order in orders]
+            pairs = [f"{kind} {rows[n & ~bit]}, {kind} {rows[n | bit]}" for n in range(8)]
+            rows = [
+                let(f"shufflevector {pairs[n]}, <8 x i32> <{masks[bool(n & bit)]}>")
+                for n in range(8)
+            ]
+        for number, vector in enumerate(rows):
+            self.out.do(f"store {kind} {vector}, ptr {row(target, target_pitch, number)}, align 1")
+
     def intrinsic(self, name: str, nodes: list[ast.expr]) -> _Word:
         out = self.out
         match name, nodes:
@@ -304,6 +331,11 @@ class _Function:
                 raw = self.value(operand).name
                 raw = out.let(f"trunc i64 {raw} to i{size * 8}") if size < WORD else raw
                 out.do(f"store i{size * 8} {raw}, ptr {self.pointer(self.value(address))}, align 1")
+                return _Word("0")
+            case "transpose", [*places, ast.Constant(int(size))]:
+                self.transpose(
+                    *(self.value(place).name for place in places), kind=f"<8 x i{size * 8}>"
+                )
                 return _Word("0")
             case "increment", [counter]:
                 return self.word(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,8 @@ class Op:
     """Inputs of which only the type matters. They are not read, and do not broadcast."""
     shape_inputs: tuple[int, ...] = ()
     """Inputs that hold shapes, axes or bounds. They are constants or stay in host memory."""
+    keeps_type: bool = False
+    """Whether the result has its input's type, though the formula asks for `types`."""
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -52,13 +55,20 @@ class Op:
         parameters = inspect.signature(self.formula).parameters.values()
         return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
+    @cached_property
+    def float_defaults(self) -> dict[str, float]:
+        """ONNX holds a float attribute in 32 bits, and so its default, which shows in float64."""
+        parameters = inspect.signature(self.formula).parameters.values()
+        floats = (p for p in parameters if p.kind is p.KEYWORD_ONLY and type(p.default) is float)
+        return {p.name: ctypes.c_float(p.default).value for p in floats}
+
     def call(self, inputs: Sequence[Any], attributes: Mapping[str, Any], **context: Any) -> Any:
         """Runs the formula, giving it whichever of `context` it asks for."""
         if unknown := attributes.keys() - (self.keywords - context.keys()):
             raise UnsupportedError(f"{self.name}'s attribute {min(unknown)!r} is not supported")
         wanted = {name: value for name, value in context.items() if name in self.keywords}
         try:
-            return self.formula(*inputs, **attributes, **wanted)
+            return self.formula(*inputs, **{**self.float_defaults, **attributes}, **wanted)
         except TypeError as error:
             raise UnsupportedError(
                 f"{self.name} has no kernel for these operands: {error}"
@@ -66,7 +76,7 @@ class Op:
 
     def result_type(self, result: Expr, types: Sequence[DType | None]) -> DType:
         """The declared type of an elementwise result."""
-        if "types" in self.keywords or result.dtype is not DType.float32:
+        if ("types" in self.keywords and not self.keeps_type) or result.dtype is not DType.float32:
             return result.dtype
         first = next((dtype for dtype in types if dtype in FLOATS), None)
         return first if first is not None and first.widened is result.dtype else result.dtype

@@ -43,10 +43,13 @@ def explain(
         typer.echo(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation)
 
 
-def patterns() -> None:
+def patterns(as_json: Json = False) -> None:
     """List the patterns and stages that --only and --skip take."""
     from onnxfuse.selection import descriptions
 
     described = descriptions()
+    if as_json:
+        typer.echo(json.dumps(described, indent=2))
+        return
     for name, text in described.items():
         typer.echo(f"{name:<{max(map(len, described)) + 2}}{printable(text)}")
