@@ -1,19 +1,25 @@
 """Times single fused kernels beside ONNX Runtime's default optimisations and a plain copy.
 
 Each block is fused alone and then repeated in one graph, as it would be in a model, so that the
-cost of starting a run is spread out. Times are for one block. Bytes count each input and output once.
+cost of starting a run is spread out. Times are for one block. The copy moves as many bytes as
+the block's inputs and outputs hold.
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 import onnxruntime as ort
+import peers
 from blocks import Block, blocks
 from harness import arguments, chosen_providers, copier, options, print_row
 
 import onnxfuse
-from onnxfuse.timing import bound_runner, race, speedup
+from onnxfuse.timing import Timing, bound_runner, race, speedup
+
+LARGE = 1 << 24
 
 
 def repeated(model: onnx.ModelProto, count: int, is_chain: bool) -> onnx.ModelProto:
@@ -40,32 +46,42 @@ def repeated(model: onnx.ModelProto, count: int, is_chain: bool) -> onnx.ModelPr
     return result
 
 
-def measure(block: Block, provider: str | None, threads: int, seconds: float) -> list[str]:
-    """One row of the table."""
-    providers, original = chosen_providers(provider), block.model()
-    on_gpu, fused = len(providers) > 1, onnxfuse.optimize(original).model_proto
+def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timing], int]:
+    """The times of one block in ONNX Runtime, fused, as a copy and in the peers; and its bytes."""
+    providers, original = chosen_providers(given.provider), block.model()
+    on_gpu, threads = len(providers) > 1, given.threads
+    fused = onnxfuse.optimize(original, check=False, **choices).model_proto
     arrays = {value.name: block.draw(value.name) for value in original.graph.input}
     outputs = onnxfuse.InferenceSession(fused, options(threads), providers).run(None, arrays)
     size = sum(array.nbytes for array in (*arrays.values(), *outputs))
-    is_chain = outputs[0].shape == block.shapes["x"]
-    count = 16 if size < 2**24 or (on_gpu and is_chain) else 4
+    is_chain = outputs[0].shape == block.shapes["x"] and len(block.nodes.split("=")) > 2
+    count = 16 if size < LARGE or (on_gpu and is_chain) else 4
     runners = {"copy": copier(size, on_gpu, threads, count)}
-    for name, model, load in (
-        ("ort", original, ort.InferenceSession),
-        ("ours", fused, onnxfuse.InferenceSession),
-    ):
-        session = load(
-            repeated(model, count, is_chain).SerializeToString(), options(threads), providers
-        )
+    for name, model, kind in (("ort", original, ort), ("ours", fused, onnxfuse)):
+        many = repeated(model, count, is_chain).SerializeToString()
+        session = kind.InferenceSession(many, options(threads), providers)
         feeds = {value.name: arrays[value.name.partition("_")[0]] for value in session.get_inputs()}
         runners[name] = bound_runner(session, feeds)
-    times = race(runners, seconds)
+    if given.peers and on_gpu:
+        runners |= peers.array_runners(block, count, is_chain)
+    elif given.peers and block.dtype == "float32":
+        # OpenVINO would merge the blocks of a chain, as onnxfuse does, so it gets one at a time.
+        once = peers.openvino_runner(original.SerializeToString(), arrays, threads)
+        runners["OpenVINO"] = lambda: [once() for _ in range(count)]
+    times = race(runners, given.seconds)
+    return {name: Timing(tuple(t / count for t in timing.samples)) for name, timing in times.items()}, size
+
+
+def measure(block: Block, given: Any) -> list[str]:
+    """One row of the table."""
+    times, size = race_block(block, given)
+    rivals = [name for name in times if name not in ("copy", "ort", "ours")]
     return [
         block.label,
-        *(f"{times[name].median / count * 1e6:,.1f}" for name in ("ort", "ours")),
+        *(f"{times[name].median * 1e6:,.1f}" for name in ("ort", "ours")),
         f"{speedup(times['ort'], times['ours']).ratio:.2f}",
-        f"{size * count / times['ours'].median / 1e9:,.0f}",
-        f"{speedup(times['copy'], times['ours']).ratio:.0%}" if size >= 2**24 else "",
+        f"{speedup(times['copy'], times['ours']).ratio:.0%}" if size >= LARGE else "",
+        "; ".join(f"{name} {speedup(times[name], times['ours']).ratio:.2f}" for name in rivals),
     ]
 
 
@@ -77,12 +93,12 @@ def main() -> None:
     )
     given = parser.parse_args()
     scale = 8 if len(chosen_providers(given.provider)) > 1 else 1
-    print_row("Block", "ORT, us", "onnxfuse, us", "Speed-up", "GB/s", "Of a copy", is_header=True)
+    print_row("Block", "ORT, us", "onnxfuse, us", "Speed-up", "Of a copy", "Over peers", is_header=True)
     for block in blocks(scale):
         label = f"{block.group}: {block.label}"
         if not given.only or any(word in label for word in given.only):
             with np.errstate(all="ignore"):
-                print_row(*measure(block, given.provider, given.threads, given.seconds))
+                print_row(*measure(block, given))
 
 
 if __name__ == "__main__":
