@@ -31,9 +31,9 @@ class Block:
 
     def draw(self, name: str) -> np.ndarray:
         """Seeded values for an operand."""
-        rng = np.random.default_rng(list(name.encode()))
-        values = rng.standard_normal(self.shapes[name], np.float32)
-        return (values * 20 if "int" in self.dtype else values).astype(self.dtype)
+        values = np.random.default_rng(list(name.encode())).standard_normal(100003)
+        values = (values * 20 if "int" in self.dtype else values).astype(self.dtype)
+        return np.resize(values, self.shapes[name])
 
     def model(self) -> onnx.ModelProto:
         """The graph, with a dynamic first axis."""

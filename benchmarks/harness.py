@@ -21,6 +21,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--provider", choices=["cpu", "cuda"], help="default: CUDA where it works")
     parser.add_argument("--threads", type=int, default=0, help="default: all cores")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
+    parser.add_argument("--peers", action="store_true", help="also time those that are installed")
     return parser
 
 

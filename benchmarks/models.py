@@ -109,7 +109,6 @@ def main() -> None:
     parser = arguments(__doc__)
     samples = sorted(Path(__file__).parents[1].glob("samples/*.onnxtxt"))
     parser.add_argument("models", nargs="*", type=Path, default=samples)
-    parser.add_argument("--peers", action="store_true", help="also time those that are installed")
     given = parser.parse_args()
     ours = ["onnxfuse"] + ["onnxfuse" + GRAPH] * (len(chosen_providers(given.provider)) > 1)
     print_row("Model", "Inputs", "ORT, ms", *ours, "Error", "Peers", is_header=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
+from blocks import Block
 
 
 def slimmed(path: Path, target: Path, on_gpu: bool) -> None:
@@ -63,3 +64,47 @@ def graph_runner(
     for output, value in zip(session.get_outputs(), binding.values[len(feeds) :], strict=True):
         binding.bind_ortvalue_output(output.name, value)
     return lambda: session.run_with_iobinding(binding)
+
+
+def array_runners(block: Block, count: int, is_chain: bool) -> dict[str, Callable[[], object]]:
+    """A block in torch.compile and cupy.fuse, where it is written for them, `count` times."""
+    import cupy
+    import torch
+
+    def rotary(x: Any, g: Any, h: Any) -> Any:
+        return x * g + torch.cat((-x[..., 32:], x[..., :32]), -1) * h
+
+    def rms_norm(x: Any, g: Any) -> Any:
+        return g * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3))
+
+    def layer_norm(x: Any, b: Any, r: Any, g: Any, h: Any) -> Any:
+        return torch.nn.functional.layer_norm(x + b + r, g.shape, g, h)
+
+    def repeat(function: Callable[..., Any], operands: list[Any]) -> Callable[[], object]:
+        def run() -> None:
+            x = operands[0]
+            for _ in range(count):
+                y = function(x, *operands[1:])
+                x = y if is_chain else x
+            torch.cuda.synchronize()
+
+        return run
+
+    in_torch: dict[str, Callable[..., Any]] = {
+        "Tanh chain": lambda x, b, r: torch.tanh(x + b) + r,
+        "rotary": rotary,
+        "RMS norm": rms_norm,
+        "bias, residual, layer norm": layer_norm,
+        "scale, mask, softmax": lambda x, r: torch.softmax(x * 0.125 + r, -1),
+    }
+    runners = {}
+    if block.name in in_torch:
+        torch.compiler.reset()
+        tensors = [torch.from_numpy(block.draw(name)).cuda() for name in block.shapes]
+        runners["torch.compile"] = repeat(
+            torch.compile(in_torch[block.name], dynamic=False), tensors
+        )
+    if block.name == "Tanh chain":
+        arrays = [cupy.asarray(block.draw(name)) for name in block.shapes]
+        runners["cupy.fuse"] = repeat(cupy.fuse(lambda x, b, r: cupy.tanh(x + b) + r), arrays)
+    return runners

@@ -69,7 +69,9 @@ def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timi
         once = peers.openvino_runner(original.SerializeToString(), arrays, threads)
         runners["OpenVINO"] = lambda: [once() for _ in range(count)]
     times = race(runners, given.seconds)
-    return {name: Timing(tuple(t / count for t in timing.samples)) for name, timing in times.items()}, size
+    return {
+        name: Timing(tuple(t / count for t in timing.samples)) for name, timing in times.items()
+    }, size
 
 
 def measure(block: Block, given: Any) -> list[str]:
@@ -93,7 +95,9 @@ def main() -> None:
     )
     given = parser.parse_args()
     scale = 8 if len(chosen_providers(given.provider)) > 1 else 1
-    print_row("Block", "ORT, us", "onnxfuse, us", "Speed-up", "Of a copy", "Over peers", is_header=True)
+    print_row(
+        "Block", "ORT, us", "onnxfuse, us", "Speed-up", "Of a copy", "Over peers", is_header=True
+    )
     for block in blocks(scale):
         label = f"{block.group}: {block.label}"
         if not given.only or any(word in label for word in given.only):

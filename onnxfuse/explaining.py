@@ -15,12 +15,13 @@ from onnxfuse.custom_ops.body import CPU, CUDA, Body
 from onnxfuse.errors import InputError
 from onnxfuse.flattening import Bodies
 from onnxfuse.formulas import formula
+from onnxfuse.patterns.biases import UNBIASED
 from onnxfuse.patterns.cleanup.editor import editable_roots, graphs_within
 from onnxfuse.report import Refusal
 from onnxfuse.summaries import Summary, Table
 
 _NO_KERNEL = "onnxfuse has no kernel for this op, so ONNX Runtime runs it"
-_CLEANED = "the clean-up folded it, or dropped it as dead, idle or repeated"
+_CLEANED = "the clean-up folded it, merged it with others, or dropped it as dead, idle or repeated"
 _MOST_EXAMPLES = 3
 _MOST_DETAILED = 20
 
@@ -159,7 +160,10 @@ class _Regions:
         """By a value's name: the fused node, and the region that runs on each provider."""
         for node in _nodes(model):
             if not functions.is_fused_domain(node.domain):
-                self.remaining.update(value.name for value in node.outputs)
+                names = [value.name or "" for value in node.outputs]
+                if functions.BIAS_KEY in node.metadata_props:
+                    names.append(names[0].rpartition(UNBIASED)[0])
+                self.remaining.update(names)
                 continue
             originals = unfusing.original_names(node, self.flat.called_by(node))
             for (_, outputs), regions in zip(originals, self._running(node), strict=True):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
-from onnxfuse import loading, own_ops, progress, saving
+from onnxfuse import collector, loading, own_ops, progress, saving
 from onnxfuse.checking import Findings, check_regions
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, is_fused_domain
 from onnxfuse.errors import InputError
@@ -77,7 +75,7 @@ def optimize(
         check: Run each distinct kernel against its original ops, and leave it out if they differ.
     """
     choices = choose(only, skip, keep, patterns)
-    with _without_collection():
+    with collector.paused():
         copy = loading.load(model)
         report = Report(count_nodes(copy))
         _apply_requests(copy, loading.name_of(model), shapes or {}, choices.keep)
@@ -91,18 +89,6 @@ def optimize(
             rewriting.use_ort_attention(copy)
         report.nodes_after = count_nodes(copy)
     return Result(copy, report)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """A large graph is millions of objects that all stay alive; searching them doubles the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def count_nodes(model: ir.Model) -> int:

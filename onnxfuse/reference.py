@@ -27,6 +27,9 @@ _EXACT = frozenset(
     """Abs Add Cast CastLike Ceil Clip Constant Div Floor Identity LeakyRelu Max Min Mul Neg PRelu Relu
     ReduceMax ReduceMin Round Sign Sub Where""".split()  # noqa: SIM905
 )
+_CASTS = ("Cast", "CastLike")
+# In ONNX Runtime these have float32's accuracy in float64 too.
+_THROUGH_FLOAT32 = ("Gelu", "GroupNormalization", "Shrink")
 _SUMS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mean", "Sum"})
 # ONNX Runtime's activations are good to about this much of 1, not of their result.
 _NUDGES = {DType.float32: 2e-6, DType.float64: 1e-13, DType.float16: 2**-11, DType.bfloat16: 2**-8}
@@ -158,34 +161,58 @@ class _Draft:
 
     def _copy(self, original: onnx.NodeProto) -> None:
         node, name = copy.deepcopy(original), original.output[0]
-        dtype, given = self.types[name], self.types[node.input[0]] if node.input else None
-        is_cast = node.op_type in ("Cast", "CastLike")
-        is_inexact = node.op_type not in _EXACT and (node.domain, node.op_type) not in table.VIEWS
-        is_sum = node.op_type in _SUMS or (node.domain, node.op_type) in table.REDUCTIONS
-        if self.is_nudged and given in FLOATS:
-            x, wide = node.input[0], given.widened
-            if is_cast and dtype in INTEGERS:  # out of range, the result is unspecified
-                fits = self._add("Less", self._add("Abs", x), self._number(2**31, wide))
-                node.input[0] = self._add("Where", fits, x, self._nudge(x, wide, 77))
-            elif is_inexact and is_sum:  # its error follows the terms, which may dwarf the result
-                node.input[0] = self._scaled(x, wide, _NUDGES[wide])[0]
-        if node.op_type == "Clip" and dtype in HALVES:
+        dtype = self.types[name]
+        is_narrowed = dtype in HALVES and node.op_type in (*_CASTS, "Constant", "DequantizeLinear")
+        if dtype in HALVES and node.op_type in _CASTS:
+            node = helper.make_node("Cast", node.input[:1], [name], to=DType.float32)
+        elif dtype in HALVES and node.op_type == "Clip":
             self._state_bounds(node, LARGEST[dtype])
-        if node.op_type == "BatchNormalization":  # a kernel's is always spatial
+        elif node.op_type == "BatchNormalization":
             kept = [attribute for attribute in node.attribute if attribute.name != "spatial"]
-            node = helper.make_node(node.op_type, node.input, node.output)
+            node.ClearField("attribute")
             node.attribute.extend(kept)
+        if self.is_nudged and node.input and self.types[node.input[0]] in FLOATS:
+            self._nudge_operands(node, dtype)
         self.nodes.append(node)
         result = node.output[0] = f"{name}_raw"
-        if self.is_nudged and is_inexact and dtype in FLOATS:
-            result = self._shifted(result, dtype.widened)
+        if self.is_nudged and dtype in FLOATS and not _is_exact(node):
+            result = self._shifted(result, dtype.widened, _step_for(node, dtype))
+        if self.is_nudged and node.op_type == "InstanceNormalization":
+            result = self._add("Add", result, self._cancellation(node, dtype.widened))
         if dtype in HALVES and self.may_round and node.op_type != "Constant":
             moved, step = self._scaled(result, DType.float32, _NUDGES[dtype])
             is_up = self._add("Greater", step, self._number(0, DType.float32))
             self._add("Where", is_up, self._narrowed(moved, dtype), moved)
-        elif dtype in HALVES and (is_cast or node.op_type in ("Constant", "DequantizeLinear")):
+        elif is_narrowed:
             self._narrowed(result, dtype)
         self.nodes[-1].output[0] = name
+
+    def _nudge_operands(self, node: onnx.NodeProto, result: DType) -> None:
+        position = int(node.op_type == "Div")
+        x, dtype = node.input[position], self.types[node.input[0]].widened
+        is_sum = node.op_type in _SUMS or (node.domain, node.op_type) in table.REDUCTIONS
+        if node.op_type in _CASTS and result in INTEGERS:  # out of range, it is unspecified
+            fits = self._add("Less", self._add("Abs", x), self._number(2**31, dtype))
+            x = self._add("Where", fits, x, self._nudge(x, dtype, 77))
+        elif node.op_type in ("Div", "Pow", "Reciprocal"):  # the sign of a zero is not promised
+            is_zero = self._add(
+                "Sub", self._number(1, dtype), self._add("Abs", self._add("Sign", x))
+            )
+            flips = self._add("Mul", is_zero, self._nudge(x, dtype, 2))
+            x = self._add("Mul", x, self._add("Add", flips, self._number(1, dtype)))
+        elif is_sum and not _is_exact(node):  # its error follows the terms, not the result
+            x = self._scaled(x, dtype, _step_for(node, dtype))[0]
+        node.input[position] = x
+
+    def _cancellation(self, norm: onnx.NodeProto, dtype: DType) -> str:
+        """ONNX Runtime scales an instance and its mean apart, and only then subtracts."""
+        x, scale = norm.input[:2]
+        epsilon = next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5)
+        centred = self._add("Sub", x, mean := self._add("GlobalAveragePool", x))
+        variance = self._add("GlobalAveragePool", self._add("Mul", centred, centred))
+        spread = self._add("Sqrt", self._add("Add", variance, self._number(epsilon, dtype)))
+        gain = self._add("Div", self._add("ReduceMax", self._add("Abs", scale)), spread)
+        return self._add("Mul", self._add("Mul", mean, gain), self._nudge(x, dtype, 2**-24))
 
     def _state_bounds(self, clip: onnx.NodeProto, largest: float) -> None:
         """An omitted bound is the largest number of the declared type, not of float32."""
@@ -206,9 +233,9 @@ class _Draft:
         step = self._nudge(x, dtype, size)
         return self._add("Mul", x, self._add("Add", step, self._number(1, dtype))), step
 
-    def _shifted(self, x: str, dtype: DType) -> str:
+    def _shifted(self, x: str, dtype: DType, size: float) -> str:
         """`x` plus a nudge times `|x| + 1`, in a form that leaves Inf as it is."""
-        step = self._nudge(x, dtype, _NUDGES[dtype])
+        step = self._nudge(x, dtype, size)
         outward = self._add("Mul", step, self._add("Sign", x))
         factor = self._add("Add", outward, self._number(1, dtype))
         return self._add("Add", self._add("Mul", x, factor), step)
@@ -225,6 +252,14 @@ class _Draft:
         name = f"extra{len(self.nodes)}"
         self.nodes.append(helper.make_node(op_type, operands, [name], **attributes))
         return name
+
+
+def _is_exact(node: onnx.NodeProto) -> bool:
+    return node.op_type in _EXACT or (node.domain, node.op_type) in table.VIEWS
+
+
+def _step_for(node: onnx.NodeProto, dtype: DType) -> float:
+    return _NUDGES[DType.float32 if node.op_type in _THROUGH_FLOAT32 else dtype.widened]
 
 
 def _runner(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], Arrays]:

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxfuse import wire
+from onnxfuse import patterns, wire
 from onnxfuse.custom_ops import cache
+from onnxfuse.custom_ops.body import CUDA
 
 _MARK = b"onnxfuse.attention"
 
 
 class Swap(NamedTuple):
-    """What changes on one provider."""
+    """What changes in a model."""
 
     functions: bytes = b""
     """The model's new functions and operator set imports, or nothing if they stay."""
@@ -27,24 +28,14 @@ class Swap(NamedTuple):
 
 def swap_for(functions: bytes, provider: str) -> Swap:
     """The swap for what `wire.functions_only` returned."""
-    if _MARK not in functions:
+    if provider != CUDA or _MARK not in functions:
         return Swap()
-    from onnxfuse import patterns
-
-    key = (
-        "attention",
-        cache.version_of(Path(patterns.__file__).parent / "attention"),
-        provider,
-        functions,
-    )
-    return Swap(
-        *marshal.loads(
-            cache.remember(key, lambda: marshal.dumps(tuple(_swap(functions, provider))))
-        )
-    )
+    code = cache.version_of(Path(patterns.__file__).parent / "attention")
+    entry = cache.remember((code, functions), lambda: marshal.dumps(tuple(_swap(functions))))
+    return Swap(*marshal.loads(entry))
 
 
-def _swap(functions: bytes, provider: str) -> Swap:
+def _swap(functions: bytes) -> Swap:
     import onnx
 
     from onnxfuse.custom_ops.functions import domain_for, is_fused_domain
@@ -57,7 +48,7 @@ def _swap(functions: bytes, provider: str) -> Swap:
     idle, busy, has_changed = set(), set(), False
     for function in ours:
         called = {node.op_type for node in function.node if node.domain == function.domain}
-        swapped = swap_attention(function, provider)
+        swapped = swap_attention(function)
         (busy if swapped is None else idle).update(called)
         if swapped is not None and swapped.node != function.node:
             function.CopyFrom(swapped)

@@ -15,6 +15,7 @@ from onnxfuse.providers import CUDA
 # Six rounds are the fewest in which a sign test reaches 95% confidence.
 _LEAST_ROUNDS = 7
 _SAMPLE_SECONDS = 0.002
+_COLD_SECONDS = 0.02
 # Two sessions of one model differ by about this much, from where their memory happens to lie.
 _LEAST_DIFFERENCE = 0.02
 
@@ -54,7 +55,7 @@ def race(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[st
     """Warm up each runner, then time them in turns for about `seconds`, and at least 7 rounds.
 
     The order reverses every round. A quick runner is called many times in a turn, so that a sample
-    lasts about 2 ms.
+    lasts about 2 ms, and once more before that, so that it does not pay for the last one's caches.
     """
     calls = {name: _warm_up(run, seconds / 10 / len(runners)) for name, run in runners.items()}
     samples: dict[str, list[float]] = {name: [] for name in runners}
@@ -62,6 +63,8 @@ def race(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[st
     end = time.perf_counter() + seconds
     while rounds < _LEAST_ROUNDS or time.perf_counter() < end:
         for name in order:
+            if not samples[name] or samples[name][-1] < _COLD_SECONDS:
+                runners[name]()
             samples[name].append(_time(runners[name], calls[name]))
         order.reverse()
         rounds += 1

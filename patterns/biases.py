@@ -9,6 +9,9 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.functions import BIAS_KEY
 from onnxfuse.patterns.cleanup.editor import Editor, attribute, detach, hand_over, is_op
 
+UNBIASED = "_unbiased"
+"""Follows the name of a product's result, once that lacks its bias."""
+
 
 @dataclass(frozen=True)
 class MovedBias:
@@ -65,7 +68,7 @@ def _move(editor: Editor, node: ir.Node) -> MovedBias:
     result = ir.Value()
     add = ir.node("Add", [None, addend], outputs=[result], name=editor.names.fresh("bias"))
     editor.graph.insert_after(node, add)
-    fresh = editor.names.fresh(f"{unbiased.name}_unbiased")
+    fresh = editor.names.fresh(f"{unbiased.name}{UNBIASED}")
     hand_over(unbiased, result)
     unbiased.name, unbiased.type, unbiased.shape = fresh, None, None
     add.replace_input_with(0, unbiased)

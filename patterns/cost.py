@@ -32,8 +32,8 @@ class Machine:
     instructions_per_us: float
     """For one element each."""
     slowness: Mapping[str, float]
-    """How much longer than our kernel ONNX Runtime takes for one op on large tensors, where it is
-    clearly so. A lone op is fused only for that reason."""
+    """How much longer than our kernel ONNX Runtime takes for one op on large tensors, where the two
+    clearly differ. A lone op is fused only for that reason."""
     turned_rows: float
     """The extra traffic, as a multiple of a tensor, when a reduction reaches it transposed."""
     widens_float16: bool = False
@@ -46,11 +46,15 @@ def _each(op_types: str, factor: float) -> dict[str, float]:
 
 MACHINES = {
     CPU: Machine(
-        launch=1.0,
-        alias=0.4,
+        launch=0.4,
+        alias=0.3,
         bytes_per_us=40e3,
-        instructions_per_us=70e3,
-        slowness=_each("Mish Softplus Sin Cos InstanceNormalization GroupNormalization", 2),
+        instructions_per_us=56e3,
+        slowness=_each("Mish Softplus", 10)
+        | _each("Sin Cos PRelu", 6)
+        | _each("Elu Atan", 3)
+        | _each("Log Gelu HardSwish ReduceL2 InstanceNormalization GroupNormalization", 1.7)
+        | _each("Softmax LogSoftmax", 0.8),
         turned_rows=1,
         widens_float16=True,
     ),
@@ -116,14 +120,10 @@ class Costs:
         if step.is_alias:
             return machine.alias
         moved = self.unfused_traffic(step) * (2 if self._is_widened(step.outputs[0]) else 1)
-        time = (
-            machine.launch
-            + moved / machine.bytes_per_us
-            + work * span / machine.instructions_per_us
-        )
+        time = moved / machine.bytes_per_us + work * span / machine.instructions_per_us
         if self.provider == CUDA and op_type in CPU_ONLY:
             return HOST_TRIP + 10 * time
-        return time * machine.slowness.get(op_type, 1)
+        return machine.launch + time * machine.slowness.get(op_type, 1)
 
     def unread(self, steps: Sequence[Step], inputs: Iterable[Source]) -> int:
         """The bytes of a region's inputs that its slices pass over."""

@@ -16,7 +16,7 @@ from onnxfuse.custom_ops.body import Body, Call
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, FORMAT_VERSION, REPLACED_KEY
 from onnxfuse.patterns.attention import swap_attention
 from onnxfuse.patterns.cleanup.editor import detach, graphs_within, hand_over, is_op
-from onnxfuse.patterns.planning import PROVIDERS, GraphPlan, Region
+from onnxfuse.patterns.planning import GraphPlan, Region
 from onnxfuse.patterns.steps import Part, assemble_body
 
 FUNCTIONS_IR_VERSION = 8
@@ -193,13 +193,21 @@ def drop_constants(model: ir.Model, values: Sequence[ir.Value], keep: Collection
 
 
 def use_ort_attention(model: ir.Model) -> None:
-    """Makes ONNX Runtime's own op the body of each attention where that pays on both providers."""
-    for key, function in list(model.functions.items()):
-        if functions.is_fused_domain(function.domain):
-            proto = ir.serde.serialize_function(function)
-            if all(swaps := [swap_attention(proto, provider) for provider in PROVIDERS]):
-                model.functions[key] = ir.serde.deserialize_function(swaps[-1])
-                model.opset_imports.setdefault("com.microsoft", 1)
+    """Makes ONNX Runtime's own op the body of each attention that it suits."""
+    ours = {k: f for k, f in model.functions.items() if functions.is_fused_domain(f.domain)}
+    for key, function in ours.items():
+        if swapped := swap_attention(ir.serde.serialize_function(function)):
+            model.functions[key] = ir.serde.deserialize_function(swapped)
+            model.opset_imports.setdefault("com.microsoft", 1)
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph, *(f.graph for key, f in model.functions.items() if key not in ours)]
+    while pending:
+        for node in (node for graph in graphs_within(pending.pop()) for node in graph):
+            if (key := node.op_identifier()) in ours and key not in called:
+                called.add(key)
+                pending.append(model.functions[key].graph)
+    for key in ours.keys() - called:
+        del model.functions[key]
     seal(model)
 
 

@@ -41,17 +41,17 @@ def fused(proto, **options):
     return ir.to_proto(model)
 
 
-def check(model, feeds, providers=("cpu", "cuda")):
-    """The body and each swap answer as the original. Both swaps run on the CPU."""
+def check(model, feeds, is_swapped=True):
+    """The body and its swap, which runs on the CPU too, answer as the original."""
     result, expected = fused(model), truth(model, feeds)
     assert "Softmax" not in op_types(result)
     assert_close(truth(result, feeds), expected)
     (function,) = result.functions
-    swaps = {provider: swap_attention(function, provider) for provider in ("cpu", "cuda")}
-    assert tuple(provider for provider in swaps if swaps[provider]) == providers
-    for provider in providers:
-        assert "MultiHeadAttention" in [node.op_type for node in swaps[provider].node]
-        result.functions[0].CopyFrom(swaps[provider])
+    swapped = swap_attention(function)
+    assert (swapped is not None) == is_swapped
+    if swapped:
+        assert "MultiHeadAttention" in [node.op_type for node in swapped.node]
+        result.functions[0].CopyFrom(swapped)
         assert_close(truth(result, feeds), expected)
     return result
 
@@ -118,7 +118,7 @@ def test_one_mask_may_serve_the_whole_batch():
 def test_a_fill_that_adding_cannot_imitate_is_not_swapped():
     middle = f"{SCORES} m = Where(mask, s, mild) {SOFTMAX}"
     model = self_attention(", bool[B,1,1,S] mask", middle, mild=-2)
-    check(model, feeds_with_an_empty_row(model), providers=())
+    check(model, feeds_with_an_empty_row(model), is_swapped=False)
 
 
 @pytest.mark.parametrize("shared", [1, 2])
@@ -128,7 +128,7 @@ def test_a_cache_and_a_shared_head(shared):
         f"""v = Concat<axis = 2>(past, new)  k = Transpose<perm = [0, 1, 3, 2]>(v)
         {SCORES} m = Add(s, mask) {SOFTMAX} {JOIN}""",
     )
-    check(model, random_feeds(model, B=2, S=3, P=4, T=7), providers=("cpu",))
+    check(model, random_feeds(model, B=2, S=3, P=4, T=7), is_swapped=False)
 
 
 def test_one_head_without_an_axis():
@@ -223,7 +223,7 @@ def test_a_damaged_recipe_is_not_swapped(recipe):
     (function,) = fused(self_attention("", f"m = MatMul(q, k) {SOFTMAX}")).functions
     function.metadata_props[-1].value = function.metadata_props[0].value = recipe
 
-    assert swap_attention(function, "cpu") is None
+    assert swap_attention(function) is None
 
 
 def test_weights_on_disk_are_not_read_until_the_model_is_saved(tmp_path):

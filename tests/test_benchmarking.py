@@ -39,10 +39,10 @@ def test_a_race_warms_up_and_takes_turns(monkeypatch):
 
     timings = race({"slow": runner("slow", 0.01), "quick": runner("quick", 0.0006)}, 0.2)
 
-    assert timings["slow"].samples == pytest.approx([0.01] * 17)
-    assert timings["quick"].samples == pytest.approx([0.0006] * 17)
+    assert timings["slow"].samples == pytest.approx([0.01] * 9)
+    assert timings["quick"].samples == pytest.approx([0.0006] * 9)
     turns = [(name, len(list(group))) for name, group in itertools.groupby(calls)]
-    assert turns[2:6] == [("slow", 1), ("quick", 8), ("slow", 2), ("quick", 8)]
+    assert turns[2:6] == [("slow", 2), ("quick", 10), ("slow", 4), ("quick", 10)]
 
 
 @pytest.mark.parametrize(

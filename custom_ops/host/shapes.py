@@ -396,7 +396,7 @@ def concat(run: Run, rule: Rule, axis: int, out: Layout) -> bool:
             return False
         model = part if part.size and not model.size else model
     whole(model, out)
-    out.dims[axis] = 0
+    out.dims[axis], fits = 0, True
     for position in range(rule.operand_count):
         part = operand(run, rule, position)
         for other in range(part.rank):
@@ -405,9 +405,9 @@ def concat(run: Run, rule: Rule, axis: int, out: Layout) -> bool:
                 and part.dims[other] != model.dims[other]
                 and (part.size or part.dims[axis])
             ):
-                return False
+                fits = False
         out.dims[axis] += part.dims[axis]
-    return True
+    return fits or product(out, 0, out.rank) == 0
 
 
 def locate_part(run: Run, rule: Rule, axis: int, out: Layout) -> None:

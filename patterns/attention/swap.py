@@ -20,8 +20,8 @@ _FLOORS = {"float32": (-(2.0**40), -(2.0**41)), "float16": (-(2.0**15), -65504.0
 _SWALLOWS = -1e30  # Adding a float32 below this to a score is the same as replacing the score.
 
 
-def swap_attention(function: onnx.FunctionProto, provider: str) -> onnx.FunctionProto | None:
-    """The function with a body that suits `provider`, "cpu" or "cuda".
+def swap_attention(function: onnx.FunctionProto) -> onnx.FunctionProto | None:
+    """The function with the body for CUDA. On the CPU our regions in the standard one are as fast.
 
     None if it is no Attention function, or if the swap would not pay or is not sure to be right.
     The result imports the domain com.microsoft, and runs on either provider.
@@ -29,10 +29,10 @@ def swap_attention(function: onnx.FunctionProto, provider: str) -> onnx.Function
     opsets = [entry.version for entry in function.opset_import if entry.domain == ""]
     try:
         recipe = Recipe.from_json(metadata_of(function)[ATTENTION_KEY])
-        if not (_is_expressible(recipe) and _pays(recipe, provider)):
+        if not (_is_expressible(recipe) and _suits_cuda(recipe)):
             return None
         body = _Body(recipe, function.input, opsets[0])
-        body.attend(floored=provider == "cuda")
+        body.attend()
         body.nodes[-1].output[0] = function.output[0]
     except (LookupError, TypeError, ValueError):
         return None  # No recipe, or one that was edited. The standard body is always right.
@@ -57,14 +57,11 @@ def _is_expressible(recipe: Recipe) -> bool:
     return recipe.dtype in _FLOORS and all(fill <= highest for fill in fills)
 
 
-def _pays(recipe: Recipe, provider: str) -> bool:
-    if provider == "cpu":
-        return True  # Whole MiniLM, GPT-2 and T5 models ran level or faster with it on two cores.
+def _suits_cuda(recipe: Recipe) -> bool:
     # The fused kernel loads a mask's rows in whole vectors, but is chosen by the number of rows
     # and not by their length. With more keys than queries it could read them misaligned.
     return (
-        provider == "cuda"
-        and (recipe.square or not recipe.steps)
+        (recipe.square or not recipe.steps)
         and recipe.depth == recipe.value_depth <= 256
         and recipe.depth % 8 == 0
     )
@@ -117,7 +114,7 @@ class _Body:
             return self.op("Expand", value, self.integers(self.recipe.heads, 1, 1))
         return value
 
-    def attend(self, floored: bool) -> None:
+    def attend(self) -> None:
         recipe = self.recipe
         # The op takes keys and values both as "bse", or both as a cache holds them.
         cached = recipe.rank == 4 and any(
@@ -129,7 +126,7 @@ class _Body:
         inputs = [query, key, self.operand(recipe.value, layout, recipe.value_depth)]
         if recipe.steps:
             mask = self.mask(query, key, layout.index("s"))
-            inputs += ["", "", self.floor(mask) if floored or not recipe.finite else mask]
+            inputs += ["", "", self.floor(mask)]
         result = self.op(
             "MultiHeadAttention",
             *inputs,
