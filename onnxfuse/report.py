@@ -76,6 +76,8 @@ class Report(Summary):
             yield self._table()
         else:
             yield "Nothing was worth fusing. `onnxfuse explain` says why."
+        if nested := sum(region.count for region in self.regions if region.is_nested):
+            yield f"Smaller regions inside these, for where the outer one does not run: {nested:,}."
         yield f"Nodes: {self.nodes_before:,} before, {self.nodes_after:,} after."
         if self.bytes_saved:
             yield f"Memory traffic saved: about {_size(self.bytes_saved)} a run, at typical input sizes."

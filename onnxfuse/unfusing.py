@@ -20,8 +20,7 @@ from onnxfuse.custom_ops.functions import BIAS_KEY, REPLACED_KEY, is_fused_domai
 from onnxfuse.errors import ModelError
 from onnxfuse.flattening import Bodies, FlatBody
 from onnxfuse.formulas import constant
-
-_UNBIASED = "_unbiased"
+from onnxfuse.patterns.biases import UNBIASED
 
 
 @dataclass(eq=False)
@@ -272,8 +271,8 @@ def _restore_bias(
     node.replace_input_with(2, bias)
     total.replace_all_uses_with(product, replace_graph_outputs=True)
     if total in scope.new_values:
-        if (product.name or "").endswith(_UNBIASED):
-            scope.name_value(product, (product.name or "").removesuffix(_UNBIASED) or "product")
+        if (product.name or "").endswith(UNBIASED):
+            scope.name_value(product, (product.name or "").removesuffix(UNBIASED) or "product")
     else:
         product.name, product.type, product.shape = total.name, total.type, total.shape
     scope.graph.remove(add, safe=True)

@@ -112,6 +112,8 @@ def read_step(node: ir.Node, opset: int, facts: Facts) -> Step:
         raise UnsupportedError("it is constant, so ONNX Runtime computes it once, at load")
     if facts.is_shape_data(outputs[0]):
         raise UnsupportedError("it computes a shape, which ONNX Runtime does on the host")
+    if node.op_type == "Softplus" and facts.dtype(outputs[0]) == ir.DataType.DOUBLE:
+        raise UnsupportedError("in float64, ONNX Runtime overflows from 710 on, and ours does not")
     if len(facts.shape(outputs[0]) or ()) > MAX_RANK:
         raise UnsupportedError(f"its result has more than {MAX_RANK} dimensions")
     readings = tuple(

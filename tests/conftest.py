@@ -6,14 +6,19 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from emulation import emulated_gpus
+from hypothesis import settings
 from support import Runner
 
 from onnxfuse import providers
 from onnxfuse.custom_ops.cuda.gpus import these_gpus
 from onnxfuse.custom_ops.target import Target
 
+settings.register_profile("thorough", max_examples=7500)
+
 
 def pytest_configure(config):
+    caches = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(caches, "huggingface"))
     # Kernels are kept between test runs, but not among the user's own.
     os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("kernels"))
 

@@ -12,6 +12,8 @@ from onnxfuse.patterns.cleanup.editor import Editor, detach
 from onnxfuse.patterns.facts.info import read
 
 MAX_DISTANCE = 48  # Nodes searched before an operand: a norm, a rotation, a cache and its repeat.
+# Saving holds a merged weight in memory twice. Beside larger products, two launches count little.
+MAX_MERGED_BYTES = 100 << 20
 
 
 def merge_projections(
@@ -23,7 +25,8 @@ def merge_projections(
         if product is not None and product in order and _is_own_weight(editor, product, 2):
             groups[product.inputs[0]].append(product)
     for products in groups.values():
-        if len(products) > 1:
+        size = sum(_tensor(product).nbytes for product in products)
+        if len(products) > 1 and size <= MAX_MERGED_BYTES:
             _merge(editor, products, min(products, key=order.__getitem__))
 
 

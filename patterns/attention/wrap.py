@@ -21,12 +21,14 @@ from onnxfuse.patterns.cleanup.editor import (
     is_op,
 )
 from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
-from onnxfuse.patterns.facts import infer
+from onnxfuse.patterns.facts import Facts, infer
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
 
 
-def wrap_all(model: ir.Model, keep: Collection[str], merge: bool) -> list[ir.Function]:
+def wrap_all(
+    model: ir.Model, keep: Collection[str], merge: bool, facts: Facts | None
+) -> list[ir.Function]:
     candidates = [
         (root, graph, softmaxes)
         for root in editable_roots(model)
@@ -35,7 +37,7 @@ def wrap_all(model: ir.Model, keep: Collection[str], merge: bool) -> list[ir.Fun
     ]
     if not candidates:
         return []
-    facts, promised = infer(model), infer(model, trust_names=True)
+    facts, promised = facts or infer(model), infer(model, trust_names=True)
     names = {root: Names(root) for root in dict.fromkeys(root for root, _, _ in candidates)}
     functions: dict[bytes, ir.Function] = {}
     for root, graph, softmaxes in candidates:

@@ -52,6 +52,11 @@ def clean(model: ir.Model, *, keep: Collection[str] = ()) -> Counter[str]:
 
     The nodes named in `keep`, and those that make the values named there, stay.
     """
+    return clean_with_facts(model, keep)[0]
+
+
+def clean_with_facts(model: ir.Model, keep: Collection[str]) -> tuple[Counter[str], Facts]:
+    """`clean`, which also hands on what it has inferred about the result."""
     keep = frozenset(keep)
     counts: Counter[str] = Counter()
     roots = editable_roots(model)
@@ -67,10 +72,10 @@ def clean(model: ir.Model, *, keep: Collection[str] = ()) -> Counter[str]:
         # Even a sweep that changes nothing leaves the constants that it only compared with.
         dead = sum(_drop_dead(model, root, keep) for root in roots)
         if not changes:
-            break
+            return +counts, facts
         counts.update(changes)
         counts["dead node dropped"] += dead
-    return +counts
+    return +counts, infer(model)
 
 
 def _sweep(editor: Editor, counts: Counter[str]) -> None:

@@ -17,8 +17,15 @@ class Facts:
     Inside a function, it is what holds at all call sites.
     """
 
-    def __init__(self, values: dict[ir.Value, Info]) -> None:
+    def __init__(
+        self,
+        values: dict[ir.Value, Info],
+        arguments: dict[tuple[ir.Node, str], ir.Attr | None] | None = None,
+    ) -> None:
         self._values = values
+        self.arguments = arguments or {}
+        """By node and name, the attributes that refer to a function's and on which all its callers
+        agree. None means that all leave it out."""
 
     def _info(self, value: ir.Value | None) -> Info:
         return _NOTHING if value is None else self._values.get(value, _NOTHING)
@@ -76,4 +83,7 @@ def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
     equal because they share a name. With `trust_names` they are, and the answers prove nothing:
     they are what the model's author promised, for uses that a run checks again.
     """
-    return Facts(Walk(model, trust_names).run())
+    walk = Walk(model, trust_names)
+    values = walk.run()
+    agreed = {key: seen[0] for key, seen in walk.arguments.items() if len(seen) == 1}
+    return Facts(values, {} if walk.skipped_call else agreed)

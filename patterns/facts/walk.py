@@ -53,6 +53,8 @@ class Walk:
         self.model, self.trust_names = model, trust_names
         self.symbols = Symbols()
         self.in_functions: dict[ir.Value, Info] = {}
+        self.arguments: dict[tuple[ir.Node, str], list[ir.Attr | None]] = {}
+        """For each attribute that refers to one of its function's, the first two different values."""
         self.depth = self.loops = self.called_nodes = self.joins = 0
         self.skipped_call = False
 
@@ -123,8 +125,13 @@ class Walk:
         for name, attribute in node.attributes.data.items():
             if attribute.ref_attr_name is None:
                 attributes[name] = attribute
-            elif attribute.ref_attr_name in scope.arguments:
-                attributes[name] = scope.arguments[attribute.ref_attr_name]
+                continue
+            given = scope.arguments.get(attribute.ref_attr_name)
+            seen = self.arguments.setdefault((node, name), [given])
+            if len(seen) == 1 and _setting(seen[0]) != _setting(given):
+                seen.append(given)
+            if given is not None:
+                attributes[name] = given
         inputs = [
             None if value is None else scope.values.get(value, Info()) for value in node.inputs
         ]
@@ -341,6 +348,14 @@ class Walk:
         return tuple(
             self.symbols.fresh(example(d)) if _is_newer(d, first_atom) else d for d in shape
         )
+
+
+def _setting(attribute: ir.Attr | None) -> object:
+    """What an attribute says. Unlike ==, repr tells 0.0 from -0.0."""
+    if attribute is None:
+        return None
+    is_plain = isinstance(attribute.value, int | float | str | tuple)
+    return repr(attribute.value) if is_plain else id(attribute.value)
 
 
 def _key(info: Info) -> bytes | Shape | None:
