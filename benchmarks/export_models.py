@@ -105,7 +105,7 @@ MODELS: dict[str, Callable[[], Export]] = {
     "mobilenet": lambda: encoder(hf.MobileNetV2Config(initializer_range=0.2), 1, 3, 224, 224),
     "efficientnet": lambda: encoder(
         hf.EfficientNetConfig(
-            width_coefficient=1, depth_coefficient=1, hidden_dim=1280, initializer_range=0.3
+            width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, initializer_range=0.3
         ),
         1,
         3,
@@ -114,7 +114,7 @@ MODELS: dict[str, Callable[[], Export]] = {
     ),
     "convnext": lambda: encoder(hf.ConvNextConfig(), 1, 3, 224, 224),
     "vit": lambda: encoder(hf.ViTConfig(**SMALL), 1, 3, 224, 224),
-    "swin": lambda: encoder(hf.SwinConfig(), 1, 3, 224, 224),
+    "swin": lambda: encoder(hf.SwinConfig(attn_implementation="eager"), 1, 3, 224, 224),
     "whisper": lambda: encoder(hf.WhisperConfig(), 1, 80, 3000),
     "wav2vec2": lambda: encoder(hf.Wav2Vec2Config(num_hidden_layers=6, **SMALL), 1, 32000),
     "decoder": decoder,

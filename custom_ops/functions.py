@@ -58,8 +58,10 @@ def domain_for(functions: Iterable[FunctionProto]) -> str:
                 pair for pair in metadata_of(function).items() if pair[0].startswith("onnxfuse.")
             ),
             [
-                (outside(node.domain), node.op_type, list(node.input), list(node.output))
-                + tuple(sorted((a.name, repr(canonical(a))) for a in node.attribute))
+                (
+                    *(outside(node.domain), node.op_type, list(node.input), list(node.output)),
+                    *sorted((a.name, repr(canonical(a))) for a in node.attribute),
+                )
                 for node in function.node
             ],
         )

@@ -24,12 +24,12 @@ from onnxfuse.running import session_options
 from onnxfuse.trials import Arrays
 
 _EXACT = frozenset(
-    """Abs Add Cast CastLike Ceil Clip Constant Div Floor Identity LeakyRelu Max Min Mul Neg PRelu Relu
-    ReduceMax ReduceMin Round Sign Sub Where""".split()  # noqa: SIM905
+    """Abs Add Cast CastLike Ceil Clip Constant Div Floor Identity LeakyRelu Max Min Mul Neg PRelu
+    Relu ReduceMax ReduceMin Round Sign Sub Where""".split()  # noqa: SIM905
 )
 _CASTS = ("Cast", "CastLike")
 # In ONNX Runtime these have float32's accuracy in float64 too.
-_THROUGH_FLOAT32 = ("Gelu", "GroupNormalization", "Shrink")
+_THROUGH_FLOAT32 = ("Gelu", "GroupNormalization")
 _SUMS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mean", "Sum"})
 # ONNX Runtime's activations are good to about this much of 1, not of their result.
 _NUDGES = {DType.float32: 2e-6, DType.float64: 1e-13, DType.float16: 2**-11, DType.bfloat16: 2**-8}
@@ -51,12 +51,12 @@ def model_of(
     imports: Sequence[Any],
 ) -> onnx.ModelProto:
     """A model whose inputs and outputs have these types and any shapes."""
-    described = (
+    given, made = (
         [helper.make_tensor_value_info(*pair, None) for pair in side.items()]
         for side in (inputs, outputs)
     )
     return helper.make_model(
-        helper.make_graph(nodes, "region", *described), opset_imports=imports, ir_version=10
+        helper.make_graph(nodes, "region", given, made), opset_imports=imports, ir_version=10
     )
 
 
@@ -107,8 +107,9 @@ class Reference:
         shapes = [array.shape for array in still[len(expected) :]]
         noises = [np.zeros(array.shape) for array in expected]
         for trial in range(_NUDGED_PAIRS):
-            # A norm cancels a nudge that all elements share, and a sum cancels one that they do not.
+            # A norm cancels a nudge that all elements share, and a sum cancels any other.
             signs = [rng.choice([-1, 1], shape if trial % 2 else ()) for shape in shapes]
+            signs = [sign * rng.uniform(0.6, 1) for sign in signs]
             signs = signs if trial else [np.ones(())] * len(shapes)
             # In opposite pairs, so that a value next to a step crosses it in one of them.
             for side in (1, -1):
@@ -177,7 +178,7 @@ class _Draft:
         result = node.output[0] = f"{name}_raw"
         if self.is_nudged and dtype in FLOATS and not _is_exact(node):
             result = self._shifted(result, dtype.widened, _step_for(node, dtype))
-        if self.is_nudged and node.op_type == "InstanceNormalization":
+        if self.is_nudged and node.op_type in ("InstanceNormalization", "LayerNormalization"):
             result = self._add("Add", result, self._cancellation(node, dtype.widened))
         if dtype in HALVES and self.may_round and node.op_type != "Constant":
             moved, step = self._scaled(result, DType.float32, _NUDGES[dtype])
@@ -205,14 +206,20 @@ class _Draft:
         node.input[position] = x
 
     def _cancellation(self, norm: onnx.NodeProto, dtype: DType) -> str:
-        """ONNX Runtime scales an instance and its mean apart, and only then subtracts."""
+        """ONNX Runtime scales a row and its mean apart, and only then subtracts."""
         x, scale = norm.input[:2]
-        epsilon = next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5)
-        centred = self._add("Sub", x, mean := self._add("GlobalAveragePool", x))
-        variance = self._add("GlobalAveragePool", self._add("Mul", centred, centred))
-        spread = self._add("Sqrt", self._add("Add", variance, self._number(epsilon, dtype)))
-        gain = self._add("Div", self._add("ReduceMax", self._add("Abs", scale)), spread)
-        return self._add("Mul", self._add("Mul", mean, gain), self._nudge(x, dtype, 2**-24))
+        if norm.op_type == "LayerNormalization":
+            del norm.output[1:]
+            norm.output.extend(f"{norm.output[0]}_{what}" for what in ("mean", "gain"))
+            ratio = self._add("Cast", self._add("Mul", *norm.output[1:]), to=dtype)
+        else:
+            epsilon = next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5)
+            centred = self._add("Sub", x, mean := self._add("GlobalAveragePool", x))
+            variance = self._add("GlobalAveragePool", self._add("Mul", centred, centred))
+            spread = self._add("Sqrt", self._add("Add", variance, self._number(epsilon, dtype)))
+            ratio = self._add("Div", mean, spread)
+        largest = self._add("Mul", ratio, self._add("ReduceMax", self._add("Abs", scale)))
+        return self._add("Mul", largest, self._nudge(x, dtype, _NUDGES[dtype] / 32))
 
     def _state_bounds(self, clip: onnx.NodeProto, largest: float) -> None:
         """An omitted bound is the largest number of the declared type, not of float32."""

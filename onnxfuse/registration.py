@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from onnxfuse.loading import Source
 
 _MARK = b"ai.onnxfuse."
+_SAVED_WITHOUT_FUNCTIONS = (
+    "ONNX Runtime leaves the regions' functions out of optimized_model_filepath; to load that "
+    "file, first call onnxfuse.register with the fused model"
+)
 
 
 def register(
@@ -92,7 +97,10 @@ def register_functions(
         for problem in domain_build.problems:
             choice.warn_unfused(problem)
         bridge.install(options, domain_build)
-    return tuple(name for domain_build in builds for name in domain_build.regions)
+    regions = tuple(name for domain_build in builds for name in domain_build.regions)
+    if regions and options.optimized_model_filepath:
+        warnings.warn(_SAVED_WITHOUT_FUNCTIONS, stacklevel=3)
+    return regions
 
 
 def functions_of(model: Source) -> bytes:

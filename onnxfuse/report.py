@@ -70,7 +70,7 @@ class Report(Summary):
 
     def _parts(self) -> Iterator[str | Table]:
         if self.was_fused:
-            yield "The model is fused already, and stays as it is. To fuse it anew, unfuse it first."
+            yield "The model is fused already, and stays so. To fuse it anew, unfuse it first."
             return
         if self.regions:
             yield self._table()
@@ -80,7 +80,8 @@ class Report(Summary):
             yield f"Smaller regions inside these, for where the outer one does not run: {nested:,}."
         yield f"Nodes: {self.nodes_before:,} before, {self.nodes_after:,} after."
         if self.bytes_saved:
-            yield f"Memory traffic saved: about {_size(self.bytes_saved)} a run, at typical input sizes."
+            saved = _size(self.bytes_saved)
+            yield f"Memory traffic saved: about {saved} a run, at typical input sizes."
         if self.checked_on:
             unchecked = [r.name for r in self.regions if r.providers and not r.is_checked]
             but = (

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -165,17 +164,29 @@ def _root_types(root: Operand) -> frozenset[str]:
     return root.op_types if isinstance(root, _Call) else frozenset()
 
 
+def _may_end_in(root: Pattern, op_type: str, makers: tuple[str | None, ...]) -> bool:
+    """Whether a pattern can match an op whose inputs are made by the ops `makers`."""
+    if isinstance(root, _Choice):
+        return any(_may_end_in(option, op_type, makers) for option in root.options)
+    return (
+        isinstance(root, _Call)
+        and op_type in root.op_types
+        and not any(op_types.isdisjoint(makers) for _, op_types in root.demands)
+    )
+
+
 def find_matches(
     nodes: Iterable[ir.Node], patterns: Iterable[NamedPattern], facts: Facts
 ) -> list[Match]:
-    """Each pattern's first match at each of `nodes`, made of those nodes alone. Matches may overlap."""
-    by_root: defaultdict[str, list[NamedPattern]] = defaultdict(list)
-    for named in patterns:
-        for op_type in _root_types(named.root):
-            by_root[op_type].append(named)
-    search, matches = _Search(dict.fromkeys(nodes), facts), []
+    """Each pattern's first match at each of `nodes`, within those nodes. Matches may overlap."""
+    search, matches, listed = _Search(dict.fromkeys(nodes), facts), [], list(patterns)
+
+    @functools.cache
+    def candidates(op_type: str, *makers: str | None) -> list[NamedPattern]:
+        return [named for named in listed if _may_end_in(named.root, op_type, makers)]
+
     for node in search.nodes:
-        for named in by_root.get(node.op_type, ()):
+        for named in candidates(node.op_type, *map(search.makers.get, node.inputs)):
             for found in search.value(named.root, node.outputs[0], None):
                 match = _collect(named, found, facts)
                 if named.condition is None or named.condition(match):

@@ -7,6 +7,7 @@ inside each of them, and among the nodes that are left.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -86,7 +87,7 @@ class GraphPlan:
 def plan(
     model: ir.Model, roots: Iterable[ir.Graph], facts: Facts, choices: Choices
 ) -> Iterator[GraphPlan]:
-    """A plan for each of `roots`, which are main graphs or functions' bodies, and their subgraphs."""
+    """A plan for each of `roots` (main graphs or functions' bodies) and for their subgraphs."""
     costs = {provider: Costs(provider, facts) for provider in PROVIDERS}
     for root in roots:
         names = Names(root)
@@ -130,7 +131,8 @@ class _Planner:
         self.bias_adds = {moved.add: moved for moved in biases}
         steps = self.read_steps()
         for provider in PROVIDERS:
-            self.reasons[provider] |= reserved(graph, steps, provider, self.facts)
+            matches = itertools.chain.from_iterable(self.matches.values())
+            self.reasons[provider] |= reserved(graph, steps, provider, self.facts, matches)
         layout = _layout_of(graph)
         regions = self.regions(steps.values(), layout, CUDA)
         taken = {step.node for region in regions for step in region.steps}

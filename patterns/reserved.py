@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.body import CPU
 from onnxfuse.patterns.cleanup.editor import attribute, is_op
 from onnxfuse.patterns.facts import Facts
+from onnxfuse.patterns.matcher import Match
 from onnxfuse.patterns.steps import Kind, Step
 
 Steps: TypeAlias = Mapping[ir.Node, Step]
@@ -17,7 +18,8 @@ Reasons: TypeAlias = Iterator[tuple[ir.Node, str]]
 
 _CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
 _QLINEAR_OPS = ("Add", "Mul", "Sigmoid", "LeakyRelu")
-_BLOCKED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid")
+_BLOCKED_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu")
+_BLOCKED_IDIOMS = ("Gelu", "Swish")
 _BLOCKED_OPS = (
     "MaxPool",
     "AveragePool",
@@ -28,11 +30,13 @@ _BLOCKED_OPS = (
 )
 
 
-def reserved(graph: ir.Graph, steps: Steps, provider: str, facts: Facts) -> dict[ir.Node, str]:
+def reserved(
+    graph: ir.Graph, steps: Steps, provider: str, facts: Facts, matches: Iterable[Match]
+) -> dict[ir.Node, str]:
     """Those of `steps` that stay out of a provider's regions, each with its reason."""
     found = [_preprocessing(graph, facts), _quantized_groups(steps), _around_products(steps, facts)]
     if provider == CPU:
-        found += [_convolution_tails(graph, steps, facts), _integer_ops(steps, facts)]
+        found += [_convolution_tails(graph, facts, matches), _integer_ops(steps, facts)]
     return {node: reason for reasons in found for node, reason in reasons if node in steps}
 
 
@@ -162,18 +166,17 @@ def _swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
     return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
-def _convolution_tails(graph: ir.Graph, steps: Steps, facts: Facts) -> Reasons:
+def _convolution_tails(graph: ir.Graph, facts: Facts, matches: Iterable[Match]) -> Reasons:
     """ONNX Runtime's CPU Conv takes in what follows it. In two dimensions it also keeps tensors in
     a blocked layout through some ops, where ours would force a reordering before and after."""
     blocked: set[ir.Value | None] = set()
     open_ends: set[ir.Value | None] = set()  # a Conv that could still take an activation
+    in_idiom = {node for m in matches if m.pattern.name in _BLOCKED_IDIOMS for node in m.nodes}
     for node in graph:
         if node.domain or not node.outputs:
             continue
-        result, variables = (
-            node.outputs[0],
-            [v for v in node.inputs if v is not None and not facts.is_constant(v)],
-        )
+        result = node.outputs[0]
+        variables = [v for v in node.inputs if v is not None and not facts.is_constant(v)]
         if node.op_type == "Conv":
             if facts.dtype(result) == ir.DataType.FLOAT or facts.is_constant(node.inputs[1]):
                 open_ends.add(result)
@@ -193,7 +196,7 @@ def _convolution_tails(graph: ir.Graph, steps: Steps, facts: Facts) -> Reasons:
             yield node, "on the CPU, ONNX Runtime folds it into the Conv"
         elif follows_conv and node.op_type in _CONV_ACTIVATIONS:
             yield node, "on the CPU, ONNX Runtime applies it inside the Conv"
-        elif is_in_layout and _keeps_layout(node, variables):
+        elif is_in_layout and (node in in_idiom or _keeps_layout(node, variables)):
             if node.op_type in ("Add", "Sum") and any(value in open_ends for value in variables):
                 open_ends.add(result)
             yield (

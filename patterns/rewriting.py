@@ -213,14 +213,15 @@ def use_ort_attention(model: ir.Model) -> None:
 
 def seal(model: ir.Model) -> None:
     """Gives our functions their domain, and the model the IR version that functions need."""
-    ours = [
-        function
-        for function in model.functions.values()
-        if function.domain.startswith(DRAFT_DOMAIN)
-    ]
-    if not ours:
-        return
-    old, domain = ours[0].domain, functions.domain_for(map(ir.serde.serialize_function, ours))
+    # A model that was composed of fused models has a domain for each.
+    for domain in dict.fromkeys(function.domain for function in model.functions.values()):
+        if domain.startswith(DRAFT_DOMAIN):
+            _seal_domain(model, domain)
+
+
+def _seal_domain(model: ir.Model, old: str) -> None:
+    ours = [function for function in model.functions.values() if function.domain == old]
+    domain = functions.domain_for(map(ir.serde.serialize_function, ours))
     model.opset_imports[old] = FORMAT_VERSION
     everything = list(model.functions.values())
     for root in (model.graph, *(function.graph for function in everything)):

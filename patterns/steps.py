@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -65,6 +65,7 @@ class Step:
     """How many trailing axes it reduces."""
     alone: Body
     """The body of a region that holds nothing else."""
+    _sources: list[Source] | None = field(default=None, init=False)
 
     @property
     def is_alias(self) -> bool:
@@ -77,18 +78,21 @@ class Step:
 
     def sources(self) -> list[Source]:
         """What it reads, constants in the body aside."""
-        pairs = zip(self.node.inputs, self.readings, strict=True)
-        return [
-            (value, reading)
-            for value, reading in pairs
-            if value is not None and isinstance(reading, Operand)
-        ]
+        if self._sources is None:
+            pairs = zip(self.node.inputs, self.readings, strict=True)
+            self._sources = [
+                (value, reading)
+                for value, reading in pairs
+                if value is not None and isinstance(reading, Operand)
+            ]
+        return self._sources
 
     def with_coefficient(self, position: int, facts: Facts) -> None:
         """Moves a one-element constant into the body, where it can shape the code."""
         array = facts.constant(self.node.inputs[position])
         if array is not None and _can_hold(literal := literal_of(array), self.opset):
             self.readings = (*self.readings[:position], literal, *self.readings[position + 1 :])
+            self._sources = None
 
 
 def elements(value: ir.Value, facts: Facts) -> int:

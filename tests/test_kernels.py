@@ -288,3 +288,12 @@ def test_a_reduction_over_leading_axes_fails_instead_of_answering_wrongly(runner
     )
     with pytest.raises(Exception, match="fused for other axes"):
         session.run(None, {"x": normal(2, 3, 4)})
+
+
+def test_strides_past_32_bits(runner):
+    body = "s = Slice(x, zero, few, one) \n y = Neg(s) \n z = ReduceSum(y, one)"
+    x = np.zeros((5, 1 << 27), "f4")  # never touched, so it takes no memory
+    x[:, :8] = normal(5, 8)
+
+    for outputs, text in (("y", body.rpartition("\n")[0]), ("y, z", body)):
+        check(runner, region(text, "x", outputs, zero=ints(0), few=ints(8), one=ints(1)), [x])

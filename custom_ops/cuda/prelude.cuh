@@ -1,10 +1,7 @@
-// What every kernel shares. Each thread works on LANES neighbouring elements at a time.
+// What every kernel shares. A thread works at N places at a time, on L neighbouring elements each.
 
 #define DEVICE __device__ __forceinline__
-#define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
-#define EACH_OF(count) _Pragma("unroll") for (int held = 0; held < count; ++held)
-#define EACH_PORT _Pragma("unroll") for (int port = 0; port < PORTS; ++port)
-#define EACH_WORD _Pragma("unroll") for (int word = 0; word < Pack<T>::WORDS; ++word)
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
 struct Work : Box { Strided port[PORTS]; };
 struct Launch { Work work[BOXES]; };
@@ -34,170 +31,139 @@ template <> struct Bits<4> { typedef unsigned Type; };
 template <> struct Bits<8> { typedef unsigned long long Type; };
 
 // Elements stay packed in words until they are used, so that no load waits for an earlier one.
-template <class T> struct alignas(sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack {
+template <class T, int L> struct alignas(sizeof(T) * L < 16 ? sizeof(T) * L : 16) Pack {
+    enum { PER_WORD = L > 1 && sizeof(T) < 4 ? 4 / sizeof(T) : 1, WORDS = L / PER_WORD };
     typedef typename Bits<sizeof(T)>::Type Element;
-    typedef typename Bits<sizeof(T) < 4 ? 4 : sizeof(T)>::Type Word;
-    enum { PER_WORD = sizeof(Word) / sizeof(T), WORDS = LANES / PER_WORD };
+    typedef typename Bits<sizeof(T) * PER_WORD>::Type Word;
     Word words[WORDS];
 
-    DEVICE Element bits(int lane) const {
-        return words[lane / PER_WORD] >> lane % PER_WORD * 8 * sizeof(T);
+    DEVICE T operator[](int lane) const {
+        return bitcast<T>(Element(words[lane / PER_WORD] >> lane % PER_WORD * 8 * sizeof(T)));
     }
-    DEVICE void set_bits(int lane, Element element) {
-        Word shifted = Word(element) << lane % PER_WORD * 8 * sizeof(T);
+    // Lanes are set in order.
+    DEVICE void set(int lane, T element) {
+        Word shifted = Word(bitcast<Element>(element)) << lane % PER_WORD * 8 * sizeof(T);
         words[lane / PER_WORD] = lane % PER_WORD ? words[lane / PER_WORD] | shifted : shifted;
     }
-    DEVICE T operator[](int lane) const { return bitcast<T>(bits(lane)); }
-    DEVICE void set(int lane, T element) { set_bits(lane, bitcast<Element>(element)); }
 };
 
-// The elements that a thread is at: `count` from position `first` of the box's first `loops` loops.
-struct Place {
-    unsigned first;
-    int count, loops;
-    long long offset[PORTS];
+// How far each port is from its address, in bytes. The host sees to it that `Offset` is wide enough.
+template <int N, class Offset> struct Places {
+    bool exists[N];
+    Offset offset[N][PORTS];
 };
 
 DEVICE unsigned divide(unsigned number, long long divisor) {
     return (__umulhi(number, unsigned(divisor)) + number) >> int(divisor >> 32);
 }
 
-// Moves every port to position `index` of the loops from `inner` up to `outer`.
-DEVICE void advance(const Work& work, int inner, int outer, unsigned index, long long* offset) {
-    _Pragma("unroll 1") for (int loop = inner; loop < outer - 1; ++loop) {
-        unsigned rest = divide(index, work.divisor[loop]);
-        unsigned step = index - rest * unsigned(work.extent[loop]);
-        EACH_PORT offset[port] += step * work.port[port].stride[loop];
-        index = rest;
+// Moves each place to its position `index` in the loops from `inner` up to `outer`.
+template <int N, class Offset>
+DEVICE void advance(const Work& work, int inner, int outer, unsigned* index, Places<N, Offset>& places) {
+    _Pragma("unroll 1") for (int loop = inner; loop < outer - 1; ++loop) EACH(n, N) {
+        const unsigned rest = divide(index[n], work.divisor[loop]);
+        const unsigned step = index[n] - rest * unsigned(work.extent[loop]);
+        EACH(port, PORTS) places.offset[n][port] += step * Offset(work.port[port].stride[loop]);
+        index[n] = rest;
     }
-    EACH_PORT offset[port] += index * work.port[port].stride[outer - 1];
+    EACH(n, N) EACH(port, PORTS) {
+        places.offset[n][port] += index[n] * Offset(work.port[port].stride[outer - 1]);
+    }
 }
 
-// Where each lane's element of one port is, counted from the first. Spare lanes repeat the last.
-DEVICE void lane_offsets(const Work& work, int port, unsigned first, int count, int loops, long long* offset) {
-    const long long* stride = work.port[port].stride;
-    unsigned index[LANES];
-    EACH_LANE {
-        index[lane] = first + (lane < count ? lane : count - 1);
-        offset[lane] = 0;
-    }
-    _Pragma("unroll 1") for (int loop = 0; loop < loops - 1; ++loop) EACH_LANE {
-        unsigned rest = divide(index[lane], work.divisor[loop]);
-        offset[lane] += (index[lane] - rest * unsigned(work.extent[loop])) * stride[loop];
-        index[lane] = rest;
-    }
-    EACH_LANE offset[lane] += index[lane] * stride[loops - 1];
-    _Pragma("unroll") for (int lane = LANES - 1; lane >= 0; --lane) offset[lane] -= offset[0];
+DEVICE char* address(const Work& work, int port, unsigned offset) {
+    return (char*)work.port[port].address + int(offset);
 }
-
-// For vectors that run over the end of a loop. Inlined, these would triple the time to compile.
-template <class T> __device__ __noinline__
-Pack<T> gather(const Work& work, int port, const char* at, unsigned first, int count, int loops) {
-    long long offset[LANES];
-    lane_offsets(work, port, first, count, loops, offset);
-    Pack<T> pack;
-    EACH_LANE pack.set_bits(lane, *(const typename Pack<T>::Element*)(at + offset[lane]));
-    return pack;
-}
-
-template <class T> __device__ __noinline__
-void scatter(const Work& work, int port, char* at, unsigned first, int count, int loops, Pack<T> pack) {
-    long long offset[LANES];
-    lane_offsets(work, port, first, count, loops, offset);
-    EACH_LANE if (lane < count) *(typename Pack<T>::Element*)(at + offset[lane]) = pack.bits(lane);
+DEVICE char* address(const Work& work, int port, long long offset) {
+    return (char*)work.port[port].address + offset;
 }
 
 // Starts a load. `spread` completes it.
-template <class T, bool ONE_LOOP>
-DEVICE Pack<T> load(const Work& work, int port, const Place& place) {
-    typedef typename Pack<T>::Element Element;
-    const char* at = (const char*)work.port[port].address + place.offset[port];
-    const int mode = work.port[port].mode, count = mode == UNUSED ? 0 : place.count;
-    Pack<T> pack = {};
-    if (mode == VECTOR && count == LANES) {
-        pack = *(const Pack<T>*)at;
-    } else if (mode == SPLAT) {
-        if (count > 0) pack.words[0] = *(const Element*)at;
-    } else if (!ONE_LOOP && mode == WRAPPING) {
-        if (count > 0) pack = gather<T>(work, port, at, place.first, count, place.loops);
-    } else {
-        const long long stride = work.port[port].stride[0];
-        EACH_LANE pack.set_bits(lane, lane < count ? *(const Element*)(at + lane * stride) : 0);
-    }
+template <class T, int L, class Where>
+DEVICE Pack<T, L> load(const Work& work, int port, const Where& places, int n) {
+    const char* at = address(work, port, places.offset[n][port]);
+    const int mode = work.port[port].mode;
+    Pack<T, L> pack = {};
+    if (places.exists[n] & (L > 1 ? mode == VECTOR : mode != UNUSED)) pack = *(const Pack<T, L>*)at;
+    if (places.exists[n] & (L > 1 && mode == SPLAT)) pack.words[0] = *(const typename Pack<T, L>::Element*)at;
     return pack;
 }
 
-template <class T> DEVICE void spread(const Work& work, int port, Pack<T>& pack) {
+template <class T, int L> DEVICE void spread(const Work& work, int port, Pack<T, L>& pack) {
     const unsigned copies = sizeof(T) == 1 ? 0x01010101 : sizeof(T) == 2 ? 0x00010001 : 1;
     const auto repeated = pack.words[0] * copies;
-    EACH_WORD pack.words[word] = int(work.port[port].mode) == SPLAT ? repeated : pack.words[word];
+    const bool repeats = L > 1 && int(work.port[port].mode) == SPLAT;
+    EACH(word, (Pack<T, L>::WORDS)) pack.words[word] = repeats ? repeated : pack.words[word];
 }
 
-template <class T, bool ONE_LOOP>
-DEVICE void store(const Work& work, int port, const Place& place, const Pack<T>& pack) {
-    char* at = (char*)work.port[port].address + place.offset[port];
-    const int mode = work.port[port].mode, count = mode == UNUSED ? 0 : place.count;
-    if (mode == VECTOR && count == LANES) {
-        *(Pack<T>*)at = pack;
-    } else if (!ONE_LOOP && mode == WRAPPING) {
-        if (count > 0) scatter<T>(work, port, at, place.first, count, place.loops, pack);
-    } else {
-        const long long stride = work.port[port].stride[0];
-        EACH_LANE if (lane < count) *(typename Pack<T>::Element*)(at + lane * stride) = pack.bits(lane);
+template <class T, int L, class Where>
+DEVICE void store(const Work& work, int port, const Where& places, int n, const Pack<T, L>& pack) {
+    if (places.exists[n] & (int(work.port[port].mode) != UNUSED)) {
+        *(Pack<T, L>*)address(work, port, places.offset[n][port]) = pack;
     }
 }
 
-DEVICE int lanes_within(long long remaining) { return remaining < LANES ? int(remaining) : LANES; }
-
-// An elementwise thread's place. In a transpose a warp takes 16 rows of 2 vectors, so that both
-// the port that runs along the rows and the one that runs across them touch whole sectors.
-DEVICE Place place_of(const Work& work, unsigned item) {
-    Place place = {item * LANES, 0, int(work.rank), {}};
-    place.count = lanes_within(work.count - place.first);
-    if (work.tiles[0]) {
-        unsigned tile = item / THREADS, band = divide(tile, work.tile_divisor[0]);
-        unsigned plane = divide(band, work.tile_divisor[1]), within = item % THREADS;
-        unsigned x = ((tile - band * unsigned(work.tiles[0])) * TILE_VECTORS + within / 16 % TILE_VECTORS) * LANES;
-        unsigned y = (band - plane * unsigned(work.tiles[1])) * TILE_ROWS + within / (16 * TILE_VECTORS) * 16 + within % 16;
-        place.first = (plane * unsigned(work.extent[1]) + y) * unsigned(work.extent[0]) + x;
-        place.count = y < work.extent[1] ? lanes_within(work.extent[0] - x) : 0;
+// An elementwise thread's places in one block's share. In a transpose that is a square, of which a
+// warp takes 8 by 4 at a time, so that ports which run either way touch few sectors.
+template <int L, int N> DEVICE Places<N, unsigned> places_of(const Work& work, unsigned share) {
+    Places<N, unsigned> places = {};
+    unsigned index[N];
+    if (L == 1 && work.tiles[0]) {
+        const unsigned band = divide(share, work.tile_divisor[0]);
+        const unsigned plane = divide(band, work.tile_divisor[1]);
+        const unsigned width = work.extent[0], height = work.extent[1];
+        const unsigned y = (band - plane * unsigned(work.tiles[1])) * TILE + threadIdx.x / 8;
+        EACH(n, N) {
+            const unsigned x = (share - band * unsigned(work.tiles[0])) * TILE + n * 8 + threadIdx.x % 8;
+            index[n] = (plane * height + y) * width + x;
+            places.exists[n] = x < width && y < height;
+        }
+    } else EACH(n, N) {
+        index[n] = ((share * N + n) * THREADS + threadIdx.x) * L;
+        places.exists[n] = index[n] < unsigned(work.count);
     }
-    advance(work, 0, place.loops, place.first, place.offset);
-    return place;
+    advance(work, 0, work.rank, index, places);
+    return places;
 }
 
 // A thread's share of a reduction: `threads` of them work on each row.
-struct Row {
+template <class Offset> struct Row : Places<1, Offset> {
     unsigned number;
     int thread, threads;
-    bool exists;
-    long long offset[PORTS];
 };
 
-DEVICE Row row_of(const Work& work, unsigned first) {
-    Row row = {first + (threadIdx.x >> work.row_shift), 0, 1 << work.row_shift, false, {}};
+template <class Offset> DEVICE Row<Offset> row_of(const Work& work, unsigned first) {
+    Row<Offset> row = {};
+    unsigned index = row.number = first + (threadIdx.x >> int(work.row_shift));
+    row.threads = 1 << int(work.row_shift);
     row.thread = threadIdx.x & (row.threads - 1);
-    row.exists = row.number < work.count;
-    advance(work, work.row_rank, work.rank, row.number, row.offset);
+    row.exists[0] = row.number < unsigned(work.count);
+    advance(work, work.row_rank, work.rank, &index, row);
     return row;
 }
 
-template <bool ONE_LOOP> DEVICE Place place_in(const Work& work, const Row& row, unsigned vector) {
-    Place place = {vector * LANES, 0, ONE_LOOP ? 1 : int(work.row_rank), {}};
-    place.count = row.exists ? lanes_within(work.length - place.first) : 0;
-    EACH_PORT place.offset[port] = row.offset[port];
-    advance(work, 0, place.loops, place.first, place.offset);
-    return place;
+template <int L, int N, class Offset>
+DEVICE Places<N, Offset> places_in(const Work& work, const Row<Offset>& row, int loops, unsigned first) {
+    Places<N, Offset> places;
+    unsigned index[N];
+    EACH(n, N) {
+        index[n] = (first + n * row.threads + row.thread) * L;
+        places.exists[n] = row.exists[0] & (index[n] < unsigned(work.length));
+        EACH(port, PORTS) places.offset[n][port] = row.offset[0][port];
+    }
+    advance(work, 0, loops, index, places);
+    return places;
 }
 
-template <class T> DEVICE void store_for_row(const Work& work, int port, const Row& row, T value) {
-    if (row.exists && row.thread == 0 && blockIdx.x == 0 && work.port[port].address) {
-        *(T*)(work.port[port].address + row.offset[port]) = value;
+template <class T, class Row>
+DEVICE void store_for_row(const Work& work, int port, const Row& row, T value) {
+    if (row.exists[0] && row.thread == 0 && blockIdx.x == 0 && work.port[port].address) {
+        *(T*)address(work, port, row.offset[0][port]) = value;
     }
 }
 
 // Gives all of a row's threads the combination of their values, always in the same order.
-template <class T, class Combine> DEVICE T across(const Row& row, T value, Combine combine) {
+template <class T, class Row, class Combine> DEVICE T across(const Row& row, T value, Combine combine) {
     __shared__ T of_warp[32];
     _Pragma("unroll") for (int distance = 16; distance; distance /= 2) {
         if (distance < row.threads) value = combine(value, __shfl_xor_sync(~0u, value, distance));
@@ -216,15 +182,16 @@ template <class T, class Combine> DEVICE T across(const Row& row, T value, Combi
 }
 
 // Where the blocks that share a long row leave their parts of reduction `number`.
-template <class T> DEVICE T* partials(const Work& work, const Row& row, int number) {
+template <class T, class Row> DEVICE T* partials(const Work& work, const Row& row, int number) {
     return (T*)(work.partials + (number * work.count + row.number) * work.splits * 8);
 }
 
-template <class T> DEVICE void leave_partial(const Work& work, const Row& row, int number, T value) {
+template <class T, class Row>
+DEVICE void leave_partial(const Work& work, const Row& row, int number, T value) {
     if (row.thread == 0) partials<T>(work, row, number)[blockIdx.x] = value;
 }
 
-template <class T, class Combine>
+template <class T, class Row, class Combine>
 DEVICE T from_partials(const Work& work, const Row& row, int number, T value, Combine combine) {
     _Pragma("unroll 1") for (int part = row.thread; part < work.splits; part += row.threads) {
         value = combine(value, partials<T>(work, row, number)[part]);

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from importlib import resources
+from typing import NamedTuple
 
 from onnxfuse.custom_ops import tensors
 from onnxfuse.custom_ops.body import CUDA
@@ -61,12 +62,26 @@ def cuda_source(lowered: Lowered) -> str:
     return "\n".join([_enumeration(sizes), _prelude(), kernel_source(kernel)])
 
 
+class _Variant(NamedTuple):
+    """One of a region's kernels: its name, and the arguments of the prelude's templates."""
+
+    name: str
+    lanes: str
+    places: str
+    offset: str = "unsigned"
+
+
 def kernel_source(kernel: Kernel) -> str:
     """The part of the source that is particular to a region."""
     kernel = kernel.for_provider(CUDA)
-    if not kernel.reductions:
-        return "\n".join(_Writer(kernel).elementwise())
-    return "\n".join(_Writer(kernel, one_loop=True).held_rows() + _Writer(kernel).streamed_rows())
+    if kernel.reductions:
+        lines = _Writer(kernel, _Variant("held", "LANES", "PLACES")).held_rows()
+        lines += _Writer(kernel, _Variant("vectors", "LANES", "STREAMED")).streamed_rows()
+        lines += _Writer(kernel, _Variant("elements", "1", "PLACES", "long long")).streamed_rows()
+    else:
+        lines = _Writer(kernel, _Variant("vectors", "LANES", "1")).elementwise()
+        lines += _Writer(kernel, _Variant("elements", "1", "PLACES")).elementwise()
+    return "\n".join(lines)
 
 
 def _enumeration(constants: dict[str, int]) -> str:
@@ -75,7 +90,7 @@ def _enumeration(constants: dict[str, int]) -> str:
 
 @functools.cache
 def _prelude() -> str:
-    shared = "THREADS HELD HELD_THREADS STREAMED STREAMED_THREADS TILE_VECTORS TILE_ROWS"
+    shared = "THREADS ROW_THREADS PLACES STREAMED TILE"
     constants = {name: getattr(launches, name) for name in shared.split()}
     lines = [_enumeration(constants), _enumeration({mode.name: mode.value for mode in Mode})]
     for struct in (Box, Strided):
@@ -91,8 +106,8 @@ def _prelude() -> str:
 class _Writer:
     """Writes one kernel function."""
 
-    def __init__(self, kernel: Kernel, *, one_loop: bool = False) -> None:
-        self.kernel, self.one_loop = kernel, str(one_loop).lower()
+    def __init__(self, kernel: Kernel, variant: _Variant) -> None:
+        self.kernel, self.variant = kernel, variant
         self.lines: list[str] = []
         self.depth = 0
         self.numbers: dict[Expr, int] = {}
@@ -110,9 +125,10 @@ class _Writer:
         self.line("}" + tail)
 
     @contextlib.contextmanager
-    def function(self, name: str, threads: str) -> Iterator[None]:
+    def function(self, threads: str) -> Iterator[None]:
         self.line(f'extern "C" __global__ void __launch_bounds__({threads})')
-        with self.block(f"{name}(const __grid_constant__ Launch launch)", "\n"):
+        with self.block(f"{self.variant.name}(const __grid_constant__ Launch launch)", "\n"):
+            self.line(f"enum {{ L = {self.variant.lanes}, N = {self.variant.places} }};")
             self.line("const Work& work = launch.work[BOXES > 1 ? blockIdx.x : 0];")
             self.write(self.kernel.invariants(self.kernel.results, Level.LAUNCH), self.names)
             yield
@@ -124,7 +140,7 @@ class _Writer:
         names[expr] = self.name("v", expr)
         self.line(f"const {c_type(expr.dtype)} {names[expr]} = {value};")
 
-    def write(self, expressions: Iterable[Expr], names: dict[Expr, str], held: str = "") -> None:
+    def write(self, expressions: Iterable[Expr], names: dict[Expr, str]) -> None:
         for expr in expressions:
             if expr in names:
                 continue
@@ -133,7 +149,7 @@ class _Writer:
                     names[expr] = render(expr, [])
                     continue
                 case "load":
-                    value = f"in{port_of(expr)}{held}[lane]"
+                    value = f"in{port_of(expr)}[n][lane]"
                 case "scalar":
                     value = f"*(const {memory_type(expr.dtype)}*)work.port[{port_of(expr)}].address"
                 case "uniform":
@@ -145,45 +161,44 @@ class _Writer:
                     value = render(expr, [names[operand] for operand in expr.operands])
             self.define(expr, value, names)
 
-    def start_load(self, load: Expr) -> str:
-        return f"load<{memory_type(load.dtype)}, {self.one_loop}>(work, {port_of(load)}, place)"
-
     def elementwise(self) -> list[str]:
         (stage,) = self.kernel.stages(keep=False, reload=True)
-        first, step = "blockIdx.y * THREADS + threadIdx.x", "gridDim.y * THREADS"
-        loop = f"for (unsigned item = {first}; item < work.items; item += {step})"
-        with self.function("fused", "THREADS"), self.block(loop):
-            self.line("const Place place = place_of(work, item);")
-            for load in stage.loads:
-                self.line(f"auto in{port_of(load)} = {self.start_load(load)};")
-            self.vector(stage, "", [])
+        loop = (
+            "for (unsigned share = blockIdx.y; share < unsigned(work.shares); share += gridDim.y)"
+        )
+        with self.function("THREADS"), self.block(loop):
+            self.compute(stage, "places_of<L, N>(work, share)", [])
         return self.lines
 
-    def vector(self, stage: Stage, held: str, later: list[Expr]) -> None:
-        """Computes a stage for the elements at `place`, whose loads have been started."""
+    def compute(self, stage: Stage, places: str, later: list[Expr]) -> None:
+        """Computes a stage at a thread's places, starting all their loads before using any."""
         stores = [] if stage.reductions else self.kernel.stores(per_row=False)
+        self.line(f"const auto places = {places};")
         for load in stage.loads:
-            self.line(f"spread(work, {port_of(load)}, in{port_of(load)}{held});")
-        for port, result in stores:
-            self.line(f"Pack<{memory_type(result.dtype)}> out{port};")
-        with self.block("EACH_LANE"):
-            names = self.names | {e: f"{self.name('kept', e)}[held][lane]" for e in stage.recalls}
-            self.write(stage.steps, names, held)
-            for expr in filter(later.__contains__, stage.steps):
-                self.line(f"{self.name('kept', expr)}[held][lane] = {names[expr]};")
-            for reduce in stage.reductions:
-                part, combine = self.name("part", reduce), self.name("combine", reduce)
-                element = names[reduce.operands[0]]
-                self.line(f"if (lane < place.count) {part} = {combine}({part}, {element});")
+            port, kind = port_of(load), memory_type(load.dtype)
+            self.line(f"Pack<{kind}, L> in{port}[N];")
+            self.line(f"EACH(n, N) in{port}[n] = load<{kind}, L>(work, {port}, places, n);")
+        with self.block("EACH(n, N) if (places.exists[n])"):
+            for load in stage.loads:
+                self.line(f"spread(work, {port_of(load)}, in{port_of(load)}[n]);")
             for port, result in stores:
-                self.line(f"out{port}.set(lane, {names[result]});")
-        for port, result in stores:
-            kind = memory_type(result.dtype)
-            self.line(f"store<{kind}, {self.one_loop}>(work, {port}, place, out{port});")
+                self.line(f"Pack<{memory_type(result.dtype)}, L> out{port};")
+            with self.block("EACH(lane, L)"):
+                names = self.names | {e: f"{self.name('kept', e)}[n][lane]" for e in stage.recalls}
+                self.write(stage.steps, names)
+                for expr in filter(later.__contains__, stage.steps):
+                    self.line(f"{self.name('kept', expr)}[n][lane] = {names[expr]};")
+                for reduce in stage.reductions:
+                    part, combine = self.name("part", reduce), self.name("combine", reduce)
+                    self.line(f"{part} = {combine}({part}, {names[reduce.operands[0]]});")
+                for port, result in stores:
+                    self.line(f"out{port}.set(lane, {names[result]});")
+            for port, _ in stores:
+                self.line(f"store(work, {port}, places, n, out{port});")
 
     @contextlib.contextmanager
-    def rows(self, name: str, threads: str) -> Iterator[None]:
-        with self.function(name, threads):
+    def rows(self) -> Iterator[None]:
+        with self.function("ROW_THREADS"):
             for reduce in self.kernel.reductions:
                 a, b, result = combination(reduce)
                 kind, names = c_type(reduce.dtype), {a: "a", b: "b"}
@@ -194,7 +209,7 @@ class _Writer:
             self.line("const unsigned rows = blockDim.x >> work.row_shift;")
             start, step = "blockIdx.y * rows", "gridDim.y * rows"
             with self.block(f"for (unsigned first = {start}; first < work.count; first += {step})"):
-                self.line("const Row row = row_of(work, first);")
+                self.line(f"const auto row = row_of<{self.variant.offset}>(work, first);")
                 yield
 
     def start_stage(self, stage: Stage) -> bool:
@@ -213,39 +228,25 @@ class _Writer:
             part, combine = self.name("part", reduce), self.name("combine", reduce)
             self.define(reduce, f"across(row, {part}, {combine})", self.names)
 
-    def vectors(self, stage: Stage, count: str, first: str, later: list[Expr]) -> None:
-        """Computes a stage for `count` vectors, starting all their loads before using any."""
-        vector = f"{first} + held * row.threads"
-        place = f"const Place place = place_in<{self.one_loop}>(work, row, {vector});"
-        for load in stage.loads:
-            self.line(f"Pack<{memory_type(load.dtype)}> in{port_of(load)}[{count}];")
-        for is_loading in (True, False) if stage.loads else (False,):
-            with self.block(f"EACH_OF({count})"):
-                self.line(place)
-                self.line("if (place.count <= 0) continue;")
-                for load in stage.loads if is_loading else ():
-                    self.line(f"in{port_of(load)}[held] = {self.start_load(load)};")
-                if not is_loading:
-                    self.vector(stage, "[held]", later)
-
     def held_rows(self) -> list[str]:
         """Rows that fit in registers are read once."""
         stages = self.kernel.stages(keep=True, reload=False)
-        with self.rows("fused", "HELD_THREADS"):
+        with self.rows():
             for expr in kept_by(stages):
-                self.line(f"{c_type(expr.dtype)} {self.name('kept', expr)}[HELD][LANES];")
+                self.line(f"{c_type(expr.dtype)} {self.name('kept', expr)}[N][L];")
             for number, stage in enumerate(stages):
                 if self.start_stage(stage):
                     with self.block(""):
-                        self.vectors(stage, "HELD", "row.thread", kept_by(stages[number + 1 :]))
+                        later = kept_by(stages[number + 1 :])
+                        self.compute(stage, "places_in<L, N>(work, row, 1, 0)", later)
                 self.finish_stage(stage)
         return self.lines
 
     def streamed_rows(self) -> list[str]:
         """Longer rows are read again for each stage, and may be shared among blocks."""
-        first, step = (f"{blocks}.x * row.threads * STREAMED" for blocks in ("blockIdx", "gridDim"))
-        loop = f"for (long long at = {first}; at * LANES < work.length; at += {step})"
-        with self.rows("streamed", "STREAMED_THREADS"):
+        first, step = (f"{blocks}.x * row.threads * N" for blocks in ("blockIdx", "gridDim"))
+        loop = f"for (unsigned at = {first}; at < unsigned(work.length) / L; at += {step})"
+        with self.rows():
             for phase, stage in enumerate(self.kernel.stages(keep=False, reload=True)):
                 if not self.start_stage(stage):
                     continue
@@ -257,7 +258,7 @@ class _Writer:
                         part, combine = self.name("part", reduce), self.name("combine", reduce)
                         self.line(f"{part} = from_partials(work, row, {slot}, {part}, {combine});")
                 with self.block(f"else {loop}"):
-                    self.vectors(stage, "STREAMED", "unsigned(at) + row.thread", [])
+                    self.compute(stage, "places_in<L, N>(work, row, work.row_rank, at)", [])
                 self.finish_stage(stage)
                 with self.block(f"if (work.phase == {phase})"):
                     for reduce, slot in slots.items():

@@ -42,12 +42,12 @@ def run_on_arrays(target: Callable, words: list[int]) -> bytes:
     if target.driver:
         queue = local(launches.Queue, 1)[0]
         queue.stream, queue.allocate = words[1], 0
-        run.device, run.launch, run.box_limit = queue, launches.launch, launches.BOX_LIMIT
+        run.device, run.launch, run.reach = queue, launches.launch, launches.REACH
         run.problem = launches.load_image(target.driver, program, words[0], queue)
     else:
         pool = local(tiles.Pool, 1)[0]
         pool.parallel_for = 0
-        run.device, run.launch, run.box_limit = pool, tiles.launch, LARGEST_SIZE
+        run.device, run.launch, run.reach = pool, tiles.launch, LARGEST_SIZE
     execute(run)
     return run.problem
 

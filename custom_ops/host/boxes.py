@@ -194,7 +194,7 @@ def resolve(walk: Walk) -> bool:
             if not follow(walk, walk.positions[port.site], position):
                 return False
     walk.known += 1
-    return keep_within_limit(walk)
+    return keep_within_reach(walk)
 
 
 def add_axis(axes: Axes, size: int, stride: int, low: int, high: int) -> None:
@@ -340,13 +340,16 @@ def open_gap(items: list[int], position: int, count: int) -> None:
         items[later] = items[later - 1]
 
 
-def keep_within_limit(walk: Walk) -> bool:
+def keep_within_reach(walk: Walk) -> bool:
     """Cuts a box down to what the device can count."""
-    loops, room = walk.loops, walk.run.box_limit
-    for loop in range(loops.row_rank, loops.rank):
-        if loops.extent[loop] > room and cut(walk, loop, room) == FAILED:
-            return False
-        room //= loops.extent[loop]
+    program, loops = walk.run.program, walk.loops
+    for number in range(program.load_count + program.store_count):
+        position = walk.positions[program.site_count + number]
+        for loop in range(loops.row_rank, loops.rank if position.is_used else 0):
+            stride = abs(position.stride[loop]) * program.ports[number].size
+            is_too_far = stride * (loops.extent[loop] - 1) >= walk.run.reach
+            if is_too_far and cut(walk, loop, max(walk.run.reach // stride, 1)) == FAILED:
+                return False
     return True
 
 
@@ -412,6 +415,11 @@ def prepare_transpose(program: Program, box: Box) -> bool:
                     swap_loops(program, box, 1, loop)
                     return True
     return False
+
+
+def is_per_row(program: Program, number: int) -> bool:
+    """Whether a port is a store of one element for each row."""
+    return number >= program.load_count and program.stores[number - program.load_count].per_row
 
 
 def is_dense(box: Box, port: Strided, size: int, loops: int) -> bool:

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import box_at, is_dense, ports_of, prepare_transpose, swap_loops
+from onnxfuse.custom_ops.host.boxes import (
+    box_at,
+    is_per_row,
+    ports_of,
+    prepare_transpose,
+    swap_loops,
+)
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.system import find_symbol, open_library
 from onnxfuse.custom_ops.host.tables import NONE, Box, Image, Mode, Program, Run
@@ -16,18 +22,21 @@ from onnxfuse.custom_ops.native.language import (
     view,
 )
 
-BOX_LIMIT = 1 << 30
-"""Kernels count in 32 bits."""
-THREADS = 256
-HELD, HELD_THREADS = 4, 512
-"""The vectors of a row that one thread keeps in registers, and the most threads that do so."""
-STREAMED, STREAMED_THREADS = 2, 512
-"""The same for the vectors that a thread has in flight while it reads a longer row."""
-TILE_VECTORS, TILE_ROWS = 8, 32
+REACH = 1 << 28
+"""With six loops of this many bytes, a kernel's offsets still fit in 32 bits."""
+LONGEST_ROW = (1 << 31) - (1 << 20)
+VECTORS, ELEMENTS, HELD_ROWS = 0, 1, 2
+"""A region's kernels. The one for single elements serves what 16-byte accesses cannot."""
+THREADS, ROW_THREADS = 256, 512
+PLACES = 4
+"""The elements, or the vectors of a held row, that one thread has in flight."""
+STREAMED = 2
+"""The same for the vectors of a row that is too long to hold."""
+TILE = 32
 MOST_BLOCKS = 65535
 FULL_GRID = 1 << 17
 """Threads enough to hide memory latency on the largest GPUs: 1,024 on each of 128 processors."""
-SPLIT_VECTORS = 1 << 13
+SPLIT_LENGTH = 1 << 15
 """Shorter rows finish in one block sooner than the launches for splitting them could start."""
 ALL_PHASES = -1
 MAJOR_CAPABILITY, MINOR_CAPABILITY = 75, 76
@@ -46,7 +55,7 @@ class Driver(Struct):
 
 
 class Queue(Struct):
-    """Where one run's kernels go. `allocate`, if any, and `release` handle scratch memory for `owner`."""
+    """Where one run's kernels go. `allocate`, if any, and `release` lend `owner` scratch memory."""
 
     driver: Driver
     image: Image
@@ -90,13 +99,12 @@ def load_image(driver: Driver, program: Program, ordinal: int, queue: Queue) -> 
     if not image:
         return b"its kernels were not compiled for this GPU"
     queue.driver, queue.image = driver, image
-    if not image.kernels[0]:
+    if not image.kernels[VECTORS]:
         error = int32(call(driver.load_library, words, image.code, 0, 0, 0, 0, 0, 0))
-        if program.reduction_count:
-            error = error or int32(
-                call(driver.get_kernel, view(int, image.kernels) + 8, words[0], b"streamed")
-            )
-        error = error or int32(call(driver.get_kernel, image.kernels, words[0], b"fused"))
+        for kernel in range(HELD_ROWS if program.reduction_count else ELEMENTS, -1, -1):
+            name = b"held" if kernel == HELD_ROWS else b"elements" if kernel else b"vectors"
+            place = view(int, image.kernels) + 8 * kernel
+            error = error or int32(call(driver.get_kernel, place, words[0], name))
     return error_name(driver, error) if error else view(bytes, 0)
 
 
@@ -122,35 +130,28 @@ def start(run: Run, kernel: int, boxes: int, width: int, blocks: int, threads: i
     queue, argument = view(Queue, run.device), local(int, 1)
     argument[0] = boxes
     function, height = queue.image.kernels[kernel], min(blocks, MOST_BLOCKS)
-    error = int32(
-        call(
-            queue.driver.launch_kernel,
-            function,
-            width,
-            height,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            queue.stream,
-            argument,
-            0,
-        )
-    )
+    cuda, stream = queue.driver.launch_kernel, queue.stream
+    error = int32(call(cuda, function, width, height, 1, threads, 1, 1, 0, stream, argument, 0))
     if error:
         fail(run, error_name(queue.driver, error))
 
 
 def launch(run: Run, boxes: int, count: int) -> None:
     """Launches one kernel for some boxes."""
-    program, items = run.program, 0
+    program, has_vectors, shares = run.program, True, 0
     if program.reduction_count:
         launch_rows(run, view(Box, boxes))
         return
     for number in range(count):
-        items = max(items, plan_elements(program, box_at(program, boxes, number)))
-    start(run, 0, boxes, count, parts(items, THREADS), THREADS)
+        box = box_at(program, boxes, number)
+        plan_tiles(program, box)
+        has_vectors = choose_modes(program, box) and has_vectors and not box.tiles[0]
+    for number in range(count):
+        box = box_at(program, boxes, number)
+        if not box.tiles[0]:
+            box.shares = parts(box.count, THREADS * (program.cuda_lanes if has_vectors else PLACES))
+        shares = max(shares, box.shares)
+    start(run, VECTORS if has_vectors else ELEMENTS, boxes, count, shares, THREADS)
 
 
 def parts(total: int, size: int) -> int:
@@ -166,75 +167,70 @@ def divisor(number: int) -> int:
     return (((1 << shift) - number << 32) // number + 1) | shift << 32
 
 
-def plan_elements(program: Program, box: Box) -> int:
-    """Prepares an elementwise box, and returns the number of threads that it has work for."""
-    lanes = program.cuda_lanes
-    box.tiles[0], box.items = 0, parts(box.count, lanes)
-    if prepare_transpose(program, box) and min(box.extent[0], box.extent[1]) >= TILE_ROWS // 2:
-        if box.extent[0] % lanes and box.extent[1] % lanes == 0:
+def plan_tiles(program: Program, box: Box) -> None:
+    """Cuts a transpose into squares, along whose first loop the first store runs."""
+    box.tiles[0] = 0
+    if prepare_transpose(program, box) and min(box.extent[0], box.extent[1]) >= TILE // 2:
+        if ports_of(box)[program.load_count].stride[1] == program.ports[program.load_count].size:
             swap_loops(program, box, 0, 1)
-        box.tiles[0], box.tiles[1] = (
-            parts(box.extent[0], TILE_VECTORS * lanes),
-            parts(box.extent[1], TILE_ROWS),
-        )
-        box.tile_divisor[0], box.tile_divisor[1] = divisor(box.tiles[0]), divisor(box.tiles[1])
-        box.items = (
-            box.tiles[0] * box.tiles[1] * (box.count // (box.extent[0] * box.extent[1])) * THREADS
-        )
-    choose_modes(program, box, box.rank, not box.tiles[0])
-    return box.items
+        box.shares = box.count // (box.extent[0] * box.extent[1])
+        for loop in range(2):
+            box.tiles[loop] = parts(box.extent[loop], TILE)
+            box.tile_divisor[loop] = divisor(box.tiles[loop])
+            box.shares *= box.tiles[loop]
 
 
-def choose_modes(program: Program, box: Box, loops: int, may_wrap: bool) -> None:
-    """Decides how each port is reached by vectors that run through the first `loops` loops."""
+def choose_modes(program: Program, box: Box) -> bool:
+    """Readies a box for its kernel. Returns whether vectors along its first loop will do."""
     lanes = program.cuda_lanes
-    stays_in_loop = box.extent[0] % lanes == 0
+    has_vectors = box.extent[0] % lanes == 0
     for loop in range(box.rank - 1):
         box.divisor[loop] = divisor(box.extent[loop])
     for number in range(program.load_count + program.store_count):
         port, size = ports_of(box)[number], program.ports[number].size
-        span = 1 if stays_in_loop or not may_wrap else loops
-        if is_dense(box, port, size, loops) and may_wrap:
-            span = loops
-        bits = port.address
-        for loop in range(span, box.rank):
-            bits |= port.stride[loop] if box.extent[loop] > 1 else 0
+        bits, reach = port.address, 0
+        for loop in range(box.rank):
+            bits |= port.stride[loop] if loop and box.extent[loop] > 1 else 0
+            reach += abs(port.stride[loop]) * (box.extent[loop] - 1)
         if not port.address or program.ports[number].site == NONE:
             port.mode = Mode.UNUSED
-        elif is_dense(box, port, size, span) and bits & min(size * lanes, 16) - 1 == 0:
+        elif port.stride[0] == size and bits & min(size * lanes, 16) - 1 == 0:
             port.mode = Mode.VECTOR
-        elif is_dense(box, port, 0, span):
+        elif port.stride[0] == 0 and (number < program.load_count or is_per_row(program, number)):
             port.mode = Mode.SPLAT
         else:
-            port.mode = (
-                Mode.STEPPING if is_dense(box, port, port.stride[0], span) else Mode.WRAPPING
-            )
+            port.mode = Mode.EACH
+        has_vectors = has_vectors and port.mode != Mode.EACH and reach >> 31 == 0
+    return has_vectors
 
 
 def launch_rows(run: Run, box: Box) -> None:
     """Launches a reduction, with a power of two of threads for each row."""
-    if box.length > 2 * BOX_LIMIT - (1 << 20):
+    if box.length > LONGEST_ROW:
         fail(run, b"a row of 2^31 elements cannot be reduced on CUDA")
         return
-    vectors, threads = parts(box.length, run.program.cuda_lanes), 1
-    is_streamed = box.row_rank > 1 or vectors > HELD * HELD_THREADS
-    box.row_shift, box.splits, box.phase = 0, 1, ALL_PHASES
-    while threads < min(vectors, STREAMED_THREADS if is_streamed else HELD_THREADS):
+    has_vectors = choose_modes(run.program, box)
+    places = box.length // run.program.cuda_lanes if has_vectors else box.length
+    kernel, in_flight = VECTORS if has_vectors else ELEMENTS, STREAMED if has_vectors else PLACES
+    if has_vectors and box.row_rank == 1 and places <= PLACES * ROW_THREADS:
+        kernel, in_flight = HELD_ROWS, PLACES
+    box.row_shift, box.splits, box.phase, threads = 0, 1, ALL_PHASES, 1
+    while threads < min(places, ROW_THREADS):
         # Fewer threads spend less on combining, once they read whole lines and fill the GPU.
-        if threads * HELD >= vectors and threads >= 8 and threads * box.count >= FULL_GRID:
+        is_enough = threads * PLACES >= places if kernel == HELD_ROWS else threads * 16 >= places
+        if is_enough and threads >= (8 if has_vectors else 32) and threads * box.count >= FULL_GRID:
             break
         threads *= 2
         box.row_shift += 1
-    choose_modes(run.program, box, box.row_rank, True)
     block, has_scratch = max(threads, THREADS // 2), view(Queue, run.device).allocate
-    if has_scratch and vectors >= SPLIT_VECTORS and box.count * threads < FULL_GRID // 2:
-        box.splits = min(parts(4 * FULL_GRID, box.count * threads), vectors // (threads * STREAMED))
-        launch_phases(run, box, block)
+    if has_scratch and box.length >= SPLIT_LENGTH and box.count * threads < FULL_GRID // 2:
+        box.splits = min(parts(4 * FULL_GRID, box.count * threads), places // (threads * in_flight))
+        launch_phases(run, box, kernel, block)
     else:
-        start(run, is_streamed, view(int, box), 1, parts(box.count, block // threads), block)
+        start(run, kernel, view(int, box), 1, parts(box.count, block // threads), block)
 
 
-def launch_phases(run: Run, box: Box, block: int) -> None:
+def launch_phases(run: Run, box: Box, kernel: int, block: int) -> None:
     """Shares each of a few long rows among blocks. They meet between launches, in a fixed order."""
     program, queue = run.program, view(Queue, run.device)
     box.partials = call(
@@ -245,5 +241,5 @@ def launch_phases(run: Run, box: Box, block: int) -> None:
         return
     for phase in range(program.stage_count):
         box.phase = phase
-        start(run, 1, view(int, box), box.splits, box.count, block)
+        start(run, kernel, view(int, box), box.splits, box.count, block)
     call(queue.release, queue.owner, box.partials)

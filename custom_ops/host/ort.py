@@ -173,7 +173,7 @@ def on_cpu(node: Node, context: Address, run: Run) -> Address:
     """Computes the outputs on ONNX Runtime's threads."""
     pool = local(tiles.Pool, 1)[0]
     pool.parallel_for, pool.context = node.op.shared.api[Api.KernelContext_ParallelFor], context
-    run.device, run.launch, run.box_limit = pool, tiles.launch, LARGEST_SIZE
+    run.device, run.launch, run.reach = pool, tiles.launch, LARGEST_SIZE
     execute(run)
     return 0
 
@@ -185,7 +185,7 @@ def on_gpu(node: Node, context: Address, run: Run) -> Address:
     scratch.node, scratch.context = node, context
     queue.driver, queue.image, queue.stream = node.queue.driver, node.queue.image, stream[0]
     queue.allocate, queue.release, queue.owner = allocate_scratch, release_scratch, scratch
-    run.device, run.launch, run.box_limit = queue, launches.launch, launches.BOX_LIMIT
+    run.device, run.launch, run.reach = queue, launches.launch, launches.REACH
     if not status:
         execute(run)
     return status

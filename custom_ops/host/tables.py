@@ -107,7 +107,7 @@ class Image(Struct):
     is_portable: bool
     """Whether it also serves later major versions, as PTX does."""
     code: bytes
-    kernels: list[int] = inline(2)
+    kernels: list[int] = inline(3)
 
 
 class Program(Struct):
@@ -181,8 +181,8 @@ class Run(Struct):
     device: Address
     """What `launch` needs besides the boxes."""
     launch: Address
-    box_limit: int
-    """The most elements, or rows, that `launch` takes in one box."""
+    reach: int
+    """The most bytes by which one of a box's outer loops may move a port."""
 
 
 class Box(Struct):
@@ -202,7 +202,7 @@ class Box(Struct):
 
     # The rest is for CUDA kernels. A divisor is a multiplier, with a shift in its upper half.
     divisor: list[int] = inline(BOX_RANK)
-    items: int = filled_at_run_time()
+    shares: int = filled_at_run_time()
     tiles: list[int] = inline(2)
     tile_divisor: list[int] = inline(2)
     row_shift: int = filled_at_run_time()
@@ -225,7 +225,5 @@ class Mode(enum.IntEnum):
     UNUSED = 0
     VECTOR = 1
     SPLAT = 2
-    STEPPING = 3
-    """One by one, at the inner loop's stride."""
-    WRAPPING = 4
-    """One by one, and a vector may run over the end of the inner loop."""
+    EACH = 3
+    """One element at a time, which takes the kernel for single elements."""

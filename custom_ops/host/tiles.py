@@ -6,7 +6,7 @@ neither is staged: copied through a buffer that stays in the cache.
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import box_at, is_dense, ports_of, prepare_transpose
+from onnxfuse.custom_ops.host.boxes import box_at, is_dense, is_per_row, ports_of, prepare_transpose
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.tables import Box, Program, Run, Strided
 from onnxfuse.custom_ops.native.language import (
@@ -127,11 +127,6 @@ def is_turned(program: Program, tiling: Tiling) -> bool:
         if runs_across and is_staged(program, tiling, number):
             return True
     return False
-
-
-def is_per_row(program: Program, number: int) -> bool:
-    """Whether a port is a store of one element for each row."""
-    return number >= program.load_count and program.stores[number - program.load_count].per_row
 
 
 def is_staged(program: Program, tiling: Tiling, number: int) -> bool:

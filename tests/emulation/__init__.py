@@ -42,7 +42,9 @@ class EmulatedGpus(Gpus):
 
     def compile(self, source, capability, *, as_ptx=False):
         entries = "".join(
-            f"ENTRY({name})\n" for name in ("fused", "streamed") if f"{name}(const" in source
+            f"ENTRY({name})\n"
+            for name in ("vectors", "elements", "held")
+            if f"{name}(const" in source
         )
         return build(f'#include "cuda.h"\n{source}\n{entries}', *self.flags).encode()
 

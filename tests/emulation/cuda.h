@@ -16,7 +16,6 @@ static thread_local Thread* self;
 #define gridDim (self->grid_size)
 #define __device__
 #define __global__
-#define __noinline__
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(threads)

@@ -91,7 +91,7 @@ int cuLibraryLoadData(void** library, const char* path) {
 int cuLibraryGetKernel(Kernel** kernel, void* library, const char* name) {
     auto enter = (void (*)(Thread*, void*))dlsym(library, ("enter_" + std::string(name)).c_str());
     if (!enter) return NOT_FOUND;
-    *kernel = new Kernel{enter, dlsym(library, "enter_streamed") != nullptr};
+    *kernel = new Kernel{enter, dlsym(library, "enter_held") != nullptr};
     return 0;
 }
 
