@@ -11,7 +11,7 @@ from onnxfuse.custom_ops.dtypes import FLOATS, NUMBERS, SIGNED, DType
 from onnxfuse.custom_ops.expr import Expr, Number, cast, fma, function, maximum, where
 from onnxfuse.custom_ops.table.definition import MICROSOFT, op
 
-_LARGEST = {
+LARGEST = {
     DType.float16: 65504.0,
     DType.bfloat16: (2 - 2**-7) * 2.0**127,
     DType.float32: (2 - 2**-23) * 2.0**127,
@@ -26,7 +26,7 @@ def clamp(x: Expr, low: Number | None, high: Number | None) -> Expr:
     return x if high is None else where(x > high, high, x)
 
 
-@op("Clip", dtypes=NUMBERS)
+@op("Clip", dtypes=NUMBERS, keeps_type=True)
 def clip(
     x: Expr,
     low: Number | None = None,
@@ -40,7 +40,7 @@ def clip(
     if opset < 11:
         low, high = min, max
     # An omitted bound is the largest finite number, so it still clamps Inf.
-    largest = _LARGEST.get(types[0])
+    largest = LARGEST.get(types[0])
     if largest is not None:
         low, high = -largest if low is None else low, largest if high is None else high
     return clamp(x, low, high)
@@ -67,8 +67,9 @@ def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
     return where(x > alpha, x, 0)
 
 
-@op("Shrink", dtypes=NUMBERS)
+@op("Shrink", dtypes={dtype for dtype in NUMBERS if dtype.bits <= 16} | {DType.float32})
 def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
+    """Wider types are left to ONNX Runtime, which rounds them through float32."""
     real = x if x.dtype in FLOATS else cast(x, DType.float32)
     shrunk = where(real < -lambd, real + bias, where(real > lambd, real - bias, 0))
     return cast(shrunk, x.dtype)

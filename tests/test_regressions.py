@@ -1,0 +1,92 @@
+"""Faults that random graphs have found, each in its smallest form."""
+
+import numpy as np
+import onnx
+import pytest
+from support import as_one_region, assert_close, normal, parse, random_feeds, truth
+
+import onnxfuse
+from onnxfuse.custom_ops.functions import read_body
+from onnxfuse.reference import Reference
+
+
+def test_clip_keeps_a_half_precision_type(runner):
+    model = parse("""g (float16[N] x) => (float16[N] y) <float16 low = {0}> {
+        t = Mul(x, x)  u = Sub(t, x)  y = Clip(u, low)
+    }""")
+    runner.check(model, onnxfuse.optimize(model).model_proto, N=9)
+
+
+def test_a_region_is_not_named_as_a_standard_op(cpu):
+    """ONNX Runtime took this one for an Add, and read a second input."""
+    model = parse("""g (float[N] x) => (float[N] y) <int64[1] one = {1}> {
+        wide = Unsqueeze(x, one)  narrow = Squeeze(wide)  y = Add(narrow, x)
+    }""")
+    fused = onnxfuse.optimize(model).model_proto
+
+    assert [function.name for function in fused.functions] == ["FusedAdd"]
+    cpu.check(model, fused, N=9)
+
+
+def test_a_default_attribute_is_a_float32_in_float64_too(runner):
+    model = parse(
+        "g (double[N,2] x, double[2] w) => (double[N,2] y) { y = LayerNormalization(x, w) }"
+    )
+    runner.check(model, as_one_region(model), {"x": normal(9, 2) / np.float64(99), "w": np.ones(2)})
+
+
+def test_empty_parts_of_an_empty_concat_need_not_match(runner):
+    model = parse(
+        "g (float[A,B,C] x, float[D,E,F] z) => (float[] y) { y = Concat<axis = 1>(x, z) }"
+    )
+    runner.check(model, as_one_region(model), {"x": normal(0, 2, 3), "z": normal(0, 3, 2)})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op_type", "item"),
+    [("double", "Softplus", 800), ("double", "Shrink", 1e39), ("uint64", "Shrink", 2**64 - 1)],
+)
+def test_an_op_that_overflows_in_onnx_runtime_stays_there(cpu, dtype, op_type, item):
+    model = parse(f"""g ({dtype}[N] x) => ({dtype}[N] y) {{
+        t = {op_type}(x)  u = Add(t, t)  v = Add(u, t)  y = Add(v, t)
+    }}""")
+    feeds = {"x": np.full(3, item, dtype)}
+    assert_close(cpu.run(onnxfuse.optimize(model).model_proto, feeds), truth(model, feeds))
+
+
+FALSE_ALARMS = {
+    "a norm cancels a uniform nudge": """(float[N,64] x, float[64] w) => (float[N,64] y)
+        <float big = {300}> { t = Tanh(x)  u = Add(t, big)  y = LayerNormalization(u, w) }""",
+    "a nudge vanishes at -1": """(float[N] x) => (double[N] y)
+        <float k = {-5}> { t = Add(x, k)  u = Tanh(t)  y = Cast<to = 11>(u) }""",
+    "an omitted bound is float16's": """(float16[N] x) => (float16[N] y, float[N] z)
+        <float16 low = {0}> { t = Mul(x, x)  y = Clip(t, low)  z = Cast<to = 1>(y) }""",
+    "Where loses a zero's sign": """(float[N] x, bool[N] c) => (float[N] y)
+        { t = Neg(x)  u = Where(c, t, x)  y = Reciprocal(u) }""",
+    "a row is one element": """(float[N,4,1] x, float[4] w) => (float[N,4,1] y)
+        { t = Mul(x, x)  y = InstanceNormalization(t, w, w) }""",
+    "a layer is one element": """(float[N,1] x, float[1] w) => (float[N,1] y)
+        { t = Mul(x, x)  y = LayerNormalization(t, w, w) }""",
+    "float64 has float32's constants": """(double[N] x) => (double[N] y)
+        { t = Gelu<approximate = "tanh">(x)  y = Mul(t, x) }""",
+}
+
+
+@pytest.mark.parametrize("case", FALSE_ALARMS)
+def test_rounding_is_not_reported_as_a_bug(case):
+    report = onnxfuse.optimize(parse("g " + FALSE_ALARMS[case], opset=20)).report
+
+    assert not report.bugs
+    assert report.regions
+    assert all(region.is_checked for region in report.regions)
+
+
+@pytest.mark.parametrize("op_type", ["LayerNormalization(t, w)", "Softmax(t)", "Div(t, w)"])
+def test_the_reference_still_sees_an_error_of_a_thousandth(op_type):
+    model = parse(f"g (float[9,8] x, float[8] w) => (float[9,8] y) {{ t = Tanh(x) y = {op_type} }}")
+    onnx.checker.check_model(model)
+    reference = Reference.of(read_body(as_one_region(model).functions[0]))
+    inputs = list(random_feeds(model).values())
+    expected = reference(inputs)
+
+    assert reference.judge(inputs, [expected[0] * np.float32(1.001)], expected)
