@@ -1,4 +1,4 @@
-"""Tries the installation. Nothing heavy is imported up here, since any of it may be what is broken."""
+"""Tries the installation. Nothing heavy is imported up here, since any of it may be broken."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ def diagnose() -> Iterator[Finding]:
     needed = providers.runtime_cuda_version()
     others = [name for name in installed(r"cupy-cuda\d+x") if name != f"cupy-cuda{needed}x"]
     if others and providers.CUDA in onnxruntime.get_available_providers():
-        repair = f"pip uninstall -y {' '.join(others)} && pip install --force-reinstall cupy-cuda{needed}x"
+        install = f"pip install --force-reinstall cupy-cuda{needed}x"
+        repair = f"pip uninstall -y {' '.join(others)} && {install}"
         yield Finding(
             "broken",
             "CuPy",

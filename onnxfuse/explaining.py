@@ -176,7 +176,7 @@ class _Regions:
         if own and call.op_type not in self.bodies:
             self.bodies[call.op_type] = functions.read_body(proto, self.protos.values())
             self.formulas[call.op_type] = list(formula(body, [call.inputs]).lines)
-        inner = (
+        inner: Iterator[list[dict[str, str]]] = (
             self._running(n) if functions.is_fused_domain(n.domain) else [{}] for n in body.function
         )
         return [regions | own for entries in inner for regions in entries]

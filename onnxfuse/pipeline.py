@@ -61,7 +61,7 @@ def optimize(
     ort_ops: bool = False,
     check: bool = True,
 ) -> Result:
-    """Fuses a copy of a model: a path, bytes, a `ModelProto`, an `onnx_ir.Model` or an `ONNXProgram`.
+    """Fuses a copy of a model: a path, bytes, `ModelProto`, `onnx_ir.Model` or `ONNXProgram`.
 
     Args:
         model: What to fuse. It is left unchanged.

@@ -58,7 +58,8 @@ def runtime_cuda_problem() -> str | None:
     supported, needed = driver_version() // 1000, runtime_cuda_version()
     if supported < needed:
         other = f", or {install_hint(supported)}" if supported >= _OLDEST_DRIVER else ""
-        return f"ONNX Runtime needs CUDA {needed}, but the driver supports {supported}; update the driver{other}"
+        problem = f"ONNX Runtime needs CUDA {needed}, but the driver supports {supported}"
+        return f"{problem}; update the driver{other}"
     with contextlib.redirect_stdout(io.StringIO()) as complaints:
         ort.preload_dlls()
     if missing := re.findall(r"Failed to load (\S+):", complaints.getvalue()):

@@ -119,7 +119,7 @@ def functions_of(model: Source) -> bytes:
     loaded = loading.load(model)
     functions = [ir.serde.serialize_function(function) for function in loaded.functions.values()]
     imports = [onnx.helper.make_opsetid(*entry) for entry in loaded.opset_imports.items()]
-    return onnx.ModelProto(functions=functions, opset_import=imports).SerializeToString()
+    return bytes(onnx.ModelProto(functions=functions, opset_import=imports).SerializeToString())
 
 
 def running_regions(session: ort.InferenceSession) -> tuple[str, ...]:

@@ -43,9 +43,8 @@ def choose(
 
     def names(given: Collection[str]) -> frozenset[str]:
         if unknown := [name for name in listed(given) if name.lower() not in known]:
-            raise InputError(
-                f"there is no pattern or stage {unknown[0]!r}; choose from {', '.join(known.values())}"
-            )
+            offered = ", ".join(known.values())
+            raise InputError(f"there is no pattern or stage {unknown[0]!r}; choose from {offered}")
         return frozenset(known[name.lower()] for name in listed(given))
 
     return Choices(

@@ -45,7 +45,7 @@ def _swap(functions: bytes) -> Swap:
     ours = [function for function in model.functions if is_fused_domain(function.domain)]
     if {function.domain for function in ours} != {domain_for(ours)}:
         return Swap()  # Somebody has edited a body, and means it.
-    idle, busy, has_changed = set(), set(), False
+    idle, busy, has_changed = set[str](), set[str](), False
     for function in ours:
         called = {node.op_type for node in function.node if node.domain == function.domain}
         swapped = swap_attention(function)
@@ -73,7 +73,7 @@ def can_swap(model: str | bytes) -> bool:
 def swapped(model: str | bytes, swap: Swap) -> Iterator[str | bytes]:
     """A model with a swap made, for as long as it takes to load.
 
-    It is bytes, unless its weights are in other files: ONNX Runtime looks for those beside the model.
+    It is bytes, unless its weights are in other files: ONNX Runtime looks beside the model.
     """
     if not swap.functions:
         yield model

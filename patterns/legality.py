@@ -16,7 +16,7 @@ _CUTS = ("Slice", "Split", "Gather")
 
 
 def check_views(steps: Sequence[Step], facts: Facts) -> None:
-    """Raises `UnsupportedError` if a run of these steps could fail, or fall apart into many launches.
+    """Raises `UnsupportedError` if these steps could fail in a run, or take many launches.
 
     Lowering checks what the body shows. This checks what only the shapes around it can.
     """
@@ -38,7 +38,7 @@ def check_views(steps: Sequence[Step], facts: Facts) -> None:
 
 
 def _inner_reshapes(steps: Sequence[Step]) -> list[Step]:
-    """The reshapes that regroup axes between two other ops. At a region's edge they cost nothing."""
+    """The reshapes that regroup axes between two other ops. At a region's edge they are free."""
     after_work: set[ir.Node | None] = set()
     for step in steps:
         source = step.node.inputs[0]

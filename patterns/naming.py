@@ -59,9 +59,7 @@ def _describe(
     ]
     for skipped in (_PLUMBING,) if main else ((), _PLUMBING):
         chosen = [
-            s
-            for s in steps
-            if not s.is_alias and s.node.op_type not in skipped and words.get(s.node, True)
+            s for s in steps if words.get(s.node, not s.is_alias and s.node.op_type not in skipped)
         ]
         spelled = _joined(
             _without_affine([words.get(step.node) or _word(step, facts) for step in chosen])

@@ -166,7 +166,8 @@ class _Planner:
                 steps[node] = read_step(node, self.editor.opset, self.facts)
             except UnsupportedError as error:
                 self.refuse(node, str(error))
-        matched, skipped = set(), {}
+        matched: set[ir.Node] = set()
+        skipped: dict[ir.Node, str] = {}
         for match in find_matches(steps, (*choices.patterns, *catalog.BUILT_IN), self.facts):
             if match.pattern.name in choices.skipped:
                 skipped |= dict.fromkeys(match.nodes, match.pattern.name)

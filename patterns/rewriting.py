@@ -1,4 +1,4 @@
-"""Replaces each planned region by a node, and gives the model one function for each distinct body."""
+"""Replaces each planned region by a node, and adds one function for each distinct body."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Rewriter:
                     self._follow_body(call, function, earlier[function])
 
     def _follow_body(self, call: ir.Node, function: ir.Function, earlier: list[str | None]) -> None:
-        """Brings an attention's record of its nodes into the order of its body, now that is fused."""
+        """Brings an attention's record of its nodes into the order of its fused body."""
         originals = dict(zip(earlier, json.loads(call.metadata_props[REPLACED_KEY]), strict=True))
         entries = [
             entry and originals[entry[0]]

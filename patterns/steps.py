@@ -128,7 +128,7 @@ def read_step(node: ir.Node, opset: int, facts: Facts) -> Step:
     alone = _alone(key, readings, attributes, len(outputs), opset)
     if isinstance(alone, str):
         raise UnsupportedError(alone)
-    if facts.dtype(outputs[0]) not in (None, lower(alone).outputs[0].dtype):
+    if facts.dtype(outputs[0]) not in (None, ir.DataType(lower(alone).outputs[0].dtype)):
         raise UnsupportedError("its result has another type than its kernel would give")
     kind = (
         Kind.ELEMENTWISE

@@ -51,7 +51,8 @@ def encoder():
         {heads}
         r = MatMul(q, k)  scores = Mul(r, scale)  p = Softmax<axis = 3>(scores)
         o = MatMul(p, v)  t = Transpose<perm = [0, 2, 1, 3]>(o)  joined = Reshape(t, join)
-        projected = MatMul(joined, wo)  {chain("projected", "y", "Tanh", skip="tokens")}
+        projected = MatMul(joined, wo)
+        {chain("projected", "y", "Tanh", skip="tokens")}
     }}"""
     weights = {f"w{x}": normal(16, 16, seed=seed) / 4 for seed, x in enumerate("qkvo")}
     weights |= {"weight": normal(4, 4, 1, 1), "channel_bias": normal(4), "bias": normal(16)}
@@ -60,12 +61,12 @@ def encoder():
 
 
 def fuse(model, **options):
-    """The fused `ModelProto`. Tests compare outputs themselves, so kernels are not checked twice."""
+    """The fused `ModelProto`. Tests compare outputs themselves, so kernels go unchecked."""
     return onnxfuse.optimize(model, **{"check": False} | options).model_proto
 
 
 def hub_layout(folder, root):
-    """Moves a folder's files into the Hugging Face cache's layout, and returns the links' folder."""
+    """Moves a folder's files into the Hugging Face cache's layout, and returns their new folder."""
     blobs, snapshot = root / "blobs", root / "snapshots" / "main" / "onnx"
     blobs.mkdir(parents=True)
     snapshot.mkdir(parents=True)

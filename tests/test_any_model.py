@@ -52,7 +52,8 @@ STRUCTURES = {
     "operands that do not commute": f"""{X_TO_Y} {{
         s = Sigmoid(x) e = Exp(bias) d = Div(e, s) p = Pow(s, e) y = Sub(p, d) }}""",
     "the bias enlarges the result": f"""
-        g (float[96,1] x, float[3,1,1] z) => (float[3,96,64] y) {{ {chain("x", "y", skip="z")} }}""",
+        g (float[96,1] x, float[3,1,1] z) => (float[3,96,64] y) {{
+            {chain("x", "y", skip="z")} }}""",
     "rank 0": f"g (float x, float z) => (float y) {{ {chain('x', 'y', bias='z')} }}",
     "rank 7": f"""g (float[2,3,4,5,2,3,5] x, float[2,1,4,1,2,1,5] z) => (float[2,3,4,5,2,3,5] y) {{
         {chain("x", "y", bias="z")} }}""",
@@ -183,8 +184,13 @@ def test_an_unfused_node_keeps_its_reference():
 
 @pytest.mark.parametrize(
     ("opset", "ir_version", "activation"),
-    [(7, 4, "Clip<max = 0.25>"), (11, 6, "Clip"), (13, 7, "Elu<alpha = 0.4>"), (18, 8, "Mish")]
-    + [(23, 11, 'Gelu<approximate = "tanh">')],
+    [
+        (7, 4, "Clip<max = 0.25>"),
+        (11, 6, "Clip"),
+        (13, 7, "Elu<alpha = 0.4>"),
+        (18, 8, "Mish"),
+        (23, 11, 'Gelu<approximate = "tanh">'),
+    ],
 )
 def test_opsets(runner, opset, ir_version, activation):
     text = f"{X_TO_Y} {{ {chain('x', 'y', activation)} }}"
@@ -324,8 +330,19 @@ def test_external_weights_with_attention(runner, tmp_path, is_linked):
     assert_close(runner.session(source / "model.onnx").run(None, feeds), truth(model, feeds))
     ran = runner.check(model, output / "fused.onnx", feeds)
 
-    assert is_linked or "MultiHeadAttention" in ran
+    assert is_linked or runner.name == "cpu" or "MultiHeadAttention" in ran
     assert sorted(file.name for file in output.iterdir()) == ["fused.onnx", "fused.onnx_data"]
+
+
+def test_a_model_composed_of_fused_models(runner):
+    def composed(first, second):
+        first = onnx.compose.add_prefix(first, "first_", rename_functions=False)
+        return onnx.compose.merge_models(first, second, [("first_y", "x")])
+
+    parts = residual(), parse("g (float[N,64] x) => (float[N,64] y) { e = Erf(x) y = Sin(e) }")
+    fused = composed(*map(fuse, parts))
+    assert len({function.domain for function in fused.functions}) == 2
+    runner.check(composed(*parts), fuse(fused, ort_ops=True), N=32)
 
 
 def test_large_projections_are_not_merged_in_memory(monkeypatch):

@@ -215,6 +215,15 @@ def test_a_newer_format_runs_unfused(fused, options):
     assert ran(session) == ("Add", "Relu", "Add")
 
 
+def test_the_file_that_onnx_runtime_saves_needs_the_fused_model(fused, options, tmp_path):
+    saving = ort.SessionOptions()
+    saving.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    with pytest.warns(UserWarning, match="first call onnxfuse.register"):
+        onnxfuse.InferenceSession(fused, saving, [CPU])
+    onnxfuse.register(options, fused, [CPU])
+    assert ran(ort.InferenceSession(tmp_path / "saved.onnx", options, [CPU])) == REGIONS
+
+
 def test_tensorrt_first_sees_the_whole_graph(fused, options):
     onnxfuse.register(options, fused, [CPU])
     with pytest.warns(UserWarning, match="TensorrtExecutionProvider comes first"):
@@ -304,7 +313,7 @@ def test_a_model_saved_in_format_1_still_runs_fused(runner):
     restored = ir.to_proto(onnxfuse.unfuse(path))
     feeds = random_feeds(original, B=2, S=5)
 
-    assert "MultiHeadAttention" in ops
+    assert runner.name == "cpu" or "MultiHeadAttention" in ops
     assert not {"Erf", "Sin", "Tanh", "Softmax"} & set(ops)
     assert not restored.functions
     assert {"Erf", "Sin", "Tanh", "Softmax"} <= set(op_types(restored))

@@ -61,6 +61,5 @@ def optimize(
             json.dumps({"output": str(destination), "run": run} | result.report.to_dict(), indent=2)
         )
     else:
-        typer.echo(
-            f"{result.report}\n\nSaved {printable(str(destination))}. To run it:\n  import onnxfuse; {run}"
-        )
+        typer.echo(f"{result.report}\n\nSaved {printable(str(destination))}. To run it:")
+        typer.echo(f"  import onnxfuse; {run}")

@@ -54,7 +54,7 @@ class Walk:
         self.symbols = Symbols()
         self.in_functions: dict[ir.Value, Info] = {}
         self.arguments: dict[tuple[ir.Node, str], list[ir.Attr | None]] = {}
-        """For each attribute that refers to one of its function's, the first two different values."""
+        """For each attribute that refers to its function's, the first two different values."""
         self.depth = self.loops = self.called_nodes = self.joins = 0
         self.skipped_call = False
 
