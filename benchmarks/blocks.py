@@ -40,7 +40,7 @@ class Block:
         kind, weights = TYPES.get(self.dtype, self.dtype), self.shapes.keys() & set("bgh")
         full = self.shapes["x"]
         inputs = ", ".join(
-            f"{kind}[{','.join(['n' if shape == full else str(shape[0]), *map(str, shape[1:])])}] {name}"
+            f"{kind}{['n' if shape == full else shape[0], *shape[1:]]} {name}".replace("'", "")
             for name, shape in self.shapes.items()
             if name not in weights
         )
@@ -108,8 +108,8 @@ def _views(scale: int, dtype: str) -> Iterator[Block]:
     shapes = {"x": (8 * scale, 24, 512, 64), "g": (512, 64), "h": (512, 64)}
     yield Block("views", "rotary", rotary, shapes, dtype, dict(bounds))
     cell = """t = Add(x, b) i, f, c, o = Split<axis=1, num_outputs=4>(t)
-        si = Sigmoid(i) sf = Sigmoid(f) tc = Tanh(c) so = Sigmoid(o) new = Mul(si, tc) old = Mul(sf, r)
-        s = Add(new, old) ts = Tanh(s) y = Mul(so, ts)"""
+        si = Sigmoid(i) sf = Sigmoid(f) tc = Tanh(c) so = Sigmoid(o)
+        new = Mul(si, tc) old = Mul(sf, r) s = Add(new, old) ts = Tanh(s) y = Mul(so, ts)"""
     shapes = {"x": (2048 * scale, 2048), "b": (2048,), "r": (2048 * scale, 512)}
     yield Block("views", "LSTM cell", cell, shapes, dtype, outputs=("y", "s"))
     for name, order in (

@@ -20,7 +20,8 @@ from onnxfuse.patterns.cost import instructions
 from onnxfuse.patterns.matcher import Op
 from onnxfuse.timing import bound_runner, race, speedup
 
-UNARY = "Relu Sigmoid Tanh Exp Log Sqrt Erf Gelu Elu Softplus Mish Sin Cos Atan HardSwish Softmax LogSoftmax"
+UNARY = """Relu Sigmoid Tanh Exp Log Sqrt Erf Gelu Elu Softplus Mish Sin Cos Atan HardSwish
+    Softmax LogSoftmax"""
 
 
 def lone_ops(rows: int) -> Iterator[tuple[str, Block]]:

@@ -256,7 +256,9 @@ def function(name: str, *arguments: Number, only_if: Expr | None = None) -> Expr
     return make("rare_function", operands[0].dtype, only_if, *operands, detail=name)
 
 
-def in_order(roots: Iterable[Expr], *, stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+def in_order(
+    roots: Iterable[Expr], *, stop: Callable[[Expr], bool] = lambda _: False
+) -> list[Expr]:
     """Each expression under `roots` once, operands first, not looking below those that `stop`."""
     done: dict[Expr, None] = {}
     pending = [(root, False) for root in roots][::-1]

@@ -172,7 +172,7 @@ def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) 
 
 
 def _opset_of(function: FunctionProto) -> int:
-    return {entry.domain: entry.version for entry in function.opset_import}[""]
+    return int({entry.domain: entry.version for entry in function.opset_import}[""])
 
 
 def _read_attribute(attribute: AttributeProto) -> Attribute:

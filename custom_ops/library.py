@@ -1,4 +1,4 @@
-"""Compiles regions to a library of custom ops: one block of data, and the code that it points to."""
+"""Compiles regions to a library of custom ops: a block of data, and the code it points to."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ CALLBACKS: dict[str, Callable[..., object]] = {
     "ReleaseMayInplace": ort.release_offer,
 }
 _OFFERS = dict(enumerate((ort.offer_first, ort.offer_second, ort.offer_third)))
-_EXPORTS = (
+_EXPORTS: tuple[Callable[..., object], ...] = (
     ort.register,
     arrays.run_on_arrays,
     *dict.fromkeys(CALLBACKS.values()),

@@ -64,7 +64,7 @@ def optimize(
     """Fuses a copy of a model: a path, bytes, `ModelProto`, `onnx_ir.Model` or `ONNXProgram`.
 
     Args:
-        model: What to fuse. It is left unchanged.
+        model: A path, bytes, a `ModelProto`, an `onnx_ir.Model` or torch's `ONNXProgram`.
         shapes: Inputs to fix to these shapes. All others stay as dynamic as they are.
         only: The patterns and stages to use, as `onnxfuse patterns` lists them. By default, all.
         skip: Those to leave out. A skipped pattern's matches stay unfused.

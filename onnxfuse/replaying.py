@@ -105,7 +105,7 @@ class _Graph:
 
 
 class CudaGraphs:
-    """A session's graphs. Runs take turns, because all graphs share the session's scratch memory."""
+    """A session's graphs. Runs take turns, because they all share its scratch memory."""
 
     def __init__(self, obstacle: str | None) -> None:
         self.obstacle = obstacle

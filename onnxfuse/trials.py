@@ -103,7 +103,7 @@ def _items(value: ir.Value, facts: Facts) -> Sequence[int]:
     if (items := facts.items(value)) is not None:
         return [dims.example(item) for item in items]
     count = math.prod(facts.example(value) or (1,))
-    user, position = value.uses()[0]
+    user, position = next(iter(value.uses()))
     if user.op_type in ("Reshape", "Expand"):
         return facts.example(user.outputs[0]) or [-1] * count
     # A Slice from 0 to the end with step 1, or a Pad by nothing.

@@ -63,16 +63,14 @@ MACHINES = {
         alias=1.0,
         bytes_per_us=3e6,
         instructions_per_us=25e6,
-        slowness=_each("InstanceNormalization GroupNormalization", 2),
+        slowness=_each("Mish Swish Celu InstanceNormalization GroupNormalization", 2),
         turned_rows=4,
     ),
 }
 HOST_TRIP = 30.0
 """Copying to the host and back, around an op that ONNX Runtime cannot run on CUDA."""
-CPU_ONLY = frozenset(
-    """Acos Acosh Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Cosh
-    Mean Mish Sinh Tan""".split()  # noqa: SIM905
-)
+CPU_ONLY = _each("Acos Acosh Asin Asinh Atan Atanh Cosh Mean Sinh Tan", 10)
+"""Those ops, and how much slower than a kernel on CUDA that makes them."""
 _PICKS = ("Slice", "Gather")
 LEAST_GAIN = 0.1
 """A region must save this share of its nodes' time, and most of a launch."""
@@ -122,7 +120,7 @@ class Costs:
         moved = self.unfused_traffic(step) * (2 if self._is_widened(step.outputs[0]) else 1)
         time = moved / machine.bytes_per_us + work * span / machine.instructions_per_us
         if self.provider == CUDA and op_type in CPU_ONLY:
-            return HOST_TRIP + 10 * time
+            return HOST_TRIP + CPU_ONLY[op_type] * time
         return machine.launch + time * machine.slowness.get(op_type, 1)
 
     def unread(self, steps: Sequence[Step], inputs: Iterable[Source]) -> int:
@@ -158,7 +156,7 @@ class Costs:
         work: int,
         launches: int,
     ) -> float:
-        """One kernel, that takes `work` instructions in all, and moves `extra` bytes more or less."""
+        """One kernel, that takes `work` instructions in all, and moves `extra` bytes more."""
         machine, moved = self.machine, self.traffic(inputs, outputs) + extra
         return (
             launches * machine.launch

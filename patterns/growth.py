@@ -93,7 +93,11 @@ class Grower:
         """Joins steps to their users, and then groups that read the same tensor to each other."""
         groups = self.layout.groups
         for node, step in reversed(self.steps.items()):
-            readers = [user for value in step.outputs for user, _ in value.uses()[:MOST_USES]]
+            readers = [
+                user
+                for value in step.outputs
+                for user, _ in itertools.islice(value.uses(), MOST_USES)
+            ]
             users = [group for group in self._groups_of(readers) if group is not groups[node]]
             users.sort(key=lambda group: group.position)
             if len(users) > 1 and self._merge([groups[node], *users], self._is_gain):

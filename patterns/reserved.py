@@ -1,4 +1,4 @@
-"""The nodes that are left to ONNX Runtime, because it fuses them better or somebody looks for them."""
+"""The nodes that stay, because ONNX Runtime fuses them better or somebody looks for them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _only_user(node: ir.Node | None) -> ir.Node | None:
     if node is None or node.outputs[0].is_graph_output():
         return None
     uses = node.outputs[0].uses()
-    return uses[0][0] if len(uses) == 1 else None
+    return next(iter(uses))[0] if len(uses) == 1 else None
 
 
 def _is_op(node: ir.Node | None, *op_types: str) -> bool:
@@ -72,10 +72,11 @@ def _preprocessing(graph: ir.Graph, facts: Facts) -> Reasons:
 
 
 def _quantized_groups(steps: Steps) -> Reasons:
-    """Quantization beside an op that is not elementwise, and all that is quantized along with it."""
+    """Quantization beside an op that is not elementwise, and all that is quantized with it."""
 
     def is_elementwise(node: ir.Node | None) -> bool:
-        return node in steps and steps[node].kind is Kind.ELEMENTWISE and not steps[node].is_alias
+        step = None if node is None else steps.get(node)
+        return step is not None and step.kind is Kind.ELEMENTWISE and not step.is_alias
 
     def is_tail(node: ir.Node | None) -> bool:
         """Whether it is an op of ONNX Runtime's, or the bias and activation that fuse into one."""
@@ -117,13 +118,13 @@ def _quantized_groups(steps: Steps) -> Reasons:
             linked = [n for n in before if _is_op(n, "DequantizeLinear", "Add")]
             linked += [n for n in after if is_op(n, "QuantizeLinear", "Relu", "Clip")]
         for other in linked:
-            if other in steps and other not in seen:
+            if other is not None and other in steps and other not in seen:
                 seen.add(other)
                 pending.append(other)
 
 
 def _integer_ops(steps: Steps, facts: Facts) -> Reasons:
-    """One op between 8-bit quantizers. QLinearAdd, which need not round exactly, is twice as fast."""
+    """One op between 8-bit quantizers. QLinearAdd, which may round otherwise, is twice as fast."""
     for node in steps:
         if node.op_type not in _QLINEAR_OPS or not _is_op(
             last := _only_user(node), "QuantizeLinear"

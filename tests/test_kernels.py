@@ -130,7 +130,7 @@ def test_transposes_on_either_side(runner, name, dtype):
 
 
 def test_reshapes_that_do_not_factor(runner):
-    body = "t = Transpose(x) \n u = Reshape(t, shape) \n v = Add(u, b) \n w = Transpose(v) \n y = Neg(w)"
+    body = "t = Transpose(x) u = Reshape(t, shape) v = Add(u, b) w = Transpose(v) y = Neg(w)"
     model = region(body, "x, int64[] shape, b")
 
     check(

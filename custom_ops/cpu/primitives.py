@@ -163,9 +163,8 @@ class Vectors:
                 arguments = ", ".join(
                     f"{scalar} {out.let(f'load {scalar}, ptr {place}')}" for place in places
                 )
-                out.do(
-                    f"store {scalar} {out.let(f'call {scalar} @{name}({arguments})')}, ptr {places[0]}"
-                )
+                answer = out.let(f"call {scalar} @{name}({arguments})")
+                out.do(f"store {scalar} {answer}, ptr {places[0]}")
             out.do(f"store {kind} {out.let(f'load {kind}, ptr {lanes[0]}')}, ptr {result}")
 
         if only_if is None:

@@ -1,1 +1,1 @@
-"""A small subset of Python that compiles to machine code, in which the host functions are written."""
+"""A small subset of Python that compiles to machine code. The host function is written in it."""

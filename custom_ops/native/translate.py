@@ -248,8 +248,8 @@ class _Function:
                 return self.either(
                     self.truth(test), lambda: self.value(then), lambda: self.value(otherwise)
                 )
-            case ast.Call(function, arguments, []):
-                return self.call(self.static(function), arguments)
+            case ast.Call(called, arguments, []):
+                return self.call(self.static(called), arguments)
         raise self.unsupported(node)
 
     def either(self, test: str, then: Callable[[], _Word], otherwise: Callable[[], _Word]) -> _Word:
@@ -271,7 +271,7 @@ class _Function:
         return self.word(f"call i64 {target}({arguments})", kind)
 
     def transpose(
-        self, target: str, target_pitch: str, source: str, source_pitch: str, kind: str
+        self, kind: str, target: str, target_pitch: str, source: str, source_pitch: str
     ) -> None:
         let = self.out.let
 
@@ -333,9 +333,7 @@ class _Function:
                 out.do(f"store i{size * 8} {raw}, ptr {self.pointer(self.value(address))}, align 1")
                 return _Word("0")
             case "transpose", [*places, ast.Constant(int(size))]:
-                self.transpose(
-                    *(self.value(place).name for place in places), kind=f"<8 x i{size * 8}>"
-                )
+                self.transpose(f"<8 x i{size * 8}>", *(self.value(place).name for place in places))
                 return _Word("0")
             case "increment", [counter]:
                 return self.word(
