@@ -1,9 +1,9 @@
-"""Times `onnxfuse.ops` against NumPy and, with `--gpu`, against `cupy.fuse`."""
+"""Times `onnxfuse.ops` against NumPy and, on CUDA, against `cupy.fuse`."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
+import harness
 import numpy as np
 
 from onnxfuse import ops
@@ -58,17 +58,15 @@ def compare(xp: Any, name: str, dtype: str, shape: tuple[int, ...], seconds: flo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="use CuPy arrays")
-    parser.add_argument("--seconds", type=float, default=1.0, help="time for each row")
-    options = parser.parse_args()
+    options = harness.arguments(__doc__).parse_args()
+    on_gpu = len(harness.chosen_providers(options.provider)) > 1
     xp: Any = np
-    if options.gpu:
+    if on_gpu:
         import cupy as xp
-    rival = "cupy.fuse" if options.gpu else "NumPy"
+    rival = "cupy.fuse" if on_gpu else "NumPy"
     print(f"| Activation | Type | Shape | {rival}, us | onnxfuse, us | Speedup |")
     print("| --- | --- | --- | ---: | ---: | ---: |")
-    for dtype in ("float32", "float16") if options.gpu else ("float32",):
+    for dtype in ("float32", "float16") if on_gpu else ("float32",):
         for name in ACTIVATIONS:
             print(compare(xp, name, dtype, SHAPE, options.seconds), flush=True)
     print(compare(xp, "relu", "float32", (1, 4, 2, 2), options.seconds))  # the cost of a call

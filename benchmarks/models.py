@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,18 +37,11 @@ class Contest:
         self.path = path if path.suffix == ".onnx" else folder / "original.onnx"
         if self.path != path:
             saving.save(loading.load(path), self.path)
-        fused, self.seconds = folder / "fused.onnx", {}
-        with self.timing("optimize"):
-            onnxfuse.optimize(self.path).save(fused)
-        self.sessions: dict[str, Any] = {}
-        with self.timing("load ORT"):
-            self.sessions["ORT"] = ort.InferenceSession(
-                self.path, options(given.threads), self.providers
-            )
-        with self.timing("load onnxfuse"):
-            self.sessions["onnxfuse"] = onnxfuse.InferenceSession(
-                fused, options(given.threads), self.providers
-            )
+        onnxfuse.optimize(self.path).save(fused := folder / "fused.onnx")
+        self.sessions: dict[str, Any] = {
+            name: kind.InferenceSession(file, options(given.threads), self.providers)
+            for name, kind, file in (("ORT", ort, self.path), ("onnxfuse", onnxfuse, fused))
+        }
         if self.on_gpu:
             replayed = onnxfuse.InferenceSession(
                 fused, options(given.threads), self.providers, cuda_graphs=True
@@ -65,13 +57,6 @@ class Contest:
                     target, options(given.threads), self.providers
                 )
                 self.rivals[name] = target
-
-    @contextlib.contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        """Records how long a step takes."""
-        start = time.perf_counter()
-        yield
-        self.seconds[name] = time.perf_counter() - start
 
     def runners(self, inputs: dict[str, Any], outputs: list[Any]) -> Runners:
         """Everything that can run these inputs."""
@@ -105,7 +90,7 @@ def error(actual: list[Any], expected: list[Any]) -> str:
 
 
 def main() -> None:
-    """Prints a Markdown table of runs, and one of start-up times."""
+    """Prints a Markdown table."""
     parser = arguments(__doc__)
     samples = sorted(Path(__file__).parents[1].glob("samples/*.onnxtxt"))
     parser.add_argument("models", nargs="*", type=Path, default=samples)
@@ -113,12 +98,10 @@ def main() -> None:
     ours = ["onnxfuse"] + ["onnxfuse" + GRAPH] * (len(chosen_providers(given.provider)) > 1)
     print_row("Model", "Inputs", "ORT, ms", *ours, "Error", "Peers", is_header=True)
     ratios: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-    starts = {}
     for model in given.models:
         path = model / "model.onnx" if model.is_dir() else model
         with tempfile.TemporaryDirectory() as folder:
             contest = Contest(path, Path(folder), given)
-            starts[model.stem] = contest.seconds
             for source in sorted(model.glob("inputs*.npz")) or [None]:
                 inputs = next(feeds.candidates(loading.load(path), source, None))
                 expected = contest.sessions["ORT"].run(None, inputs)
@@ -150,10 +133,6 @@ def main() -> None:
             "",
             "",
         )
-    print()
-    print_row("Model", *(f"{step}, s" for step in next(iter(starts.values()))), is_header=True)
-    for name, seconds in starts.items():
-        print_row(name, *(f"{value:.2f}" for value in seconds.values()))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ is measured on a chain of nodes, so that the cost of starting a run drops out.
 With onnxruntime-extensions installed, its Python op is timed too.
 """
 
-import argparse
 import importlib.util
 
+import harness
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -64,13 +64,10 @@ def extensions(shape):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--provider", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each comparison")
-    arguments = parser.parse_args()
+    arguments = harness.arguments(__doc__).parse_args()
     chosen = providers.resolve(arguments.provider)
 
-    print(f"Overhead of a call on {arguments.provider}, in microseconds")
+    print(f"Overhead of a call on {chosen[0]}, in microseconds")
     for op, shape in [*((idle, shape) for shape in SHAPES), (same, SHAPES[0])]:
         runners = {length: ours(op, shape, chosen, length) for length in (1, 1 + CHAIN)}
         short, long = timing.race(runners, arguments.seconds).values()

@@ -61,7 +61,7 @@ def optimize(
     ort_ops: bool = False,
     check: bool = True,
 ) -> Result:
-    """Fuses a copy of a model: a path, bytes, `ModelProto`, `onnx_ir.Model` or `ONNXProgram`.
+    """Fuses a copy of a model.
 
     Args:
         model: A path, bytes, a `ModelProto`, an `onnx_ir.Model` or torch's `ONNXProgram`.

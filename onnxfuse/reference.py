@@ -201,7 +201,13 @@ class _Draft:
             )
             flips = self._add("Mul", is_zero, self._nudge(x, dtype, 2))
             x = self._add("Mul", x, self._add("Add", flips, self._number(1, dtype)))
-        elif is_sum and not _is_exact(node):  # its error follows the terms, not the result
+        elif node.op_type in ("ReduceMax", "ReduceMin"):  # whether NaN wins depends on the order
+            x = self._add("Where", self._add("IsNaN", x), self._nudge(x, dtype, 1e30), x)
+        elif node.op_type == "Equal":  # a nudge would jump over the one value that is equal
+            gap = self._add("Abs", self._add("Sub", x, node.input[1]))
+            reach = self._add("Sub", self._shifted(x, dtype, _MARGIN * _NUDGES[dtype]), x)
+            x = self._add("Where", self._add("Less", gap, reach), node.input[1], x)
+        elif is_sum:  # its error follows the terms, not the result
             x = self._scaled(x, dtype, _step_for(node, dtype))[0]
         node.input[position] = x
 
