@@ -40,7 +40,9 @@ class Block:
         kind, weights = TYPES.get(self.dtype, self.dtype), self.shapes.keys() & set("bgh")
         full = self.shapes["x"]
         inputs = ", ".join(
-            f"{kind}{['n' if shape == full else shape[0], *shape[1:]]} {name}".replace("'", "")
+            f"{kind}{['n' if shape[0] == full[0] else shape[0], *shape[1:]]} {name}".replace(
+                "'", ""
+            )
             for name, shape in self.shapes.items()
             if name not in weights
         )

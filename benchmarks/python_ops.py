@@ -79,7 +79,7 @@ def main():
         "returned": ours(double, shape, chosen),
         "in place": ours(double_in_place, shape, chosen),
     }
-    if arguments.provider == "cpu" and importlib.util.find_spec("onnxruntime_extensions"):
+    if len(chosen) == 1 and importlib.util.find_spec("onnxruntime_extensions"):
         runners["onnxruntime-extensions"] = extensions(shape)
     times = timing.race(runners, arguments.seconds)
     print(f"A whole run of x + x on {list(shape)}, in microseconds")

@@ -30,7 +30,7 @@ print(time.perf_counter() - start)
 
 
 def timed(*command: object, cache: str | None = None) -> float:
-    """The seconds that a new Python takes, or those that it prints. By default its cache is cold."""
+    """The seconds that a new Python takes, or prints. By default its cache is cold."""
 
     def once() -> float:
         with tempfile.TemporaryDirectory() as empty:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import onnx
@@ -12,11 +13,13 @@ import onnx_ir as ir
 from onnxfuse import collector, loading, own_ops, progress, saving
 from onnxfuse.checking import Findings, check_regions
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, is_fused_domain
+from onnxfuse.custom_ops.library import host_objects
+from onnxfuse.custom_ops.native.machine import this_processor
 from onnxfuse.errors import InputError
 from onnxfuse.patterns import attention, cleanup, planning, rewriting
 from onnxfuse.patterns.cleanup.editor import editable_roots, graphs_within, is_named
 from onnxfuse.patterns.cleanup.sweep import clean_with_facts
-from onnxfuse.patterns.facts import infer
+from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.patterns.planning import Choices, GraphPlan
 from onnxfuse.replacing import replace_matches
@@ -118,45 +121,49 @@ def _apply_requests(
 
 
 def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> None:
-    facts = None
-    if CLEANUP in choices.enabled:
-        with progress.stage("Cleaning up"):
-            counts, facts = clean_with_facts(model, choices.keep)
-            report.cleanup = dict(sorted(counts.items()))
-    with progress.stage("Finding attention"):
-        wrapped = (
-            attention.fuse_attention(model, keep=choices.keep, facts=facts)
-            if ATTENTION in choices.enabled
-            else []
-        )
-    with progress.stage("Planning regions"):
-        facts = infer(model) if facts is None or wrapped else facts
-        choices = replace_matches(model, facts, choices, report, check)
-        roots = [*editable_roots(model), *(function.graph for function in wrapped)]
-        plans = list(planning.plan(model, roots, facts, choices))
-    regions = [
-        part for plan in plans for region in plan.regions for part in (region, *region.inner)
-    ]
+    with ThreadPoolExecutor(1) as background:
+        if check:  # With a cold cache this takes half a second, and another core can do it.
+            background.submit(host_objects, this_processor())
+        facts, wrapped = _simplify(model, choices, report)
+        with progress.stage("Planning regions"):
+            choices = replace_matches(model, facts, choices, report, check)
+            own = editable_roots(model)
+            roots = [*own, *(function.graph for function in wrapped)]
+            plans = list(planning.plan(model, roots, facts, choices))
+    outer = [region for plan in plans for region in plan.regions]
+    regions = [part for region in outer for part in (region, *region.inner)]
     findings = check_regions(regions, facts) if check else Findings()
     for plan in plans:
         _drop_wrong(plan, findings, report)
-        report.refusals += [
-            Refusal(
-                r.node.name or "",
-                r.node.op_type,
-                r.node.outputs[0].name or "",
-                r.provider,
-                r.reason,
-            )
-            for r in plan.refusals
-            if plan.editor.root in roots[: len(roots) - len(wrapped)] and r.node.outputs
-        ]
+        if plan.editor.root in own:
+            report.refusals += [
+                _named(refusal) for refusal in plan.refusals if refusal.node.outputs
+            ]
     with progress.stage("Rewriting"):
         rewriter = rewriting.Rewriter(model, wrapped)
         rewriter.apply(plans)
         report.regions += _describe(rewriter, findings)
         report.checked_on = findings.providers
         rewriting.seal(model)
+
+
+def _simplify(model: ir.Model, choices: Choices, report: Report) -> tuple[Facts, list[ir.Function]]:
+    """Cleans a model and wraps its attention. Returns the facts that then hold, and the bodies."""
+    facts, wrapped = None, []
+    if CLEANUP in choices.enabled:
+        with progress.stage("Cleaning up"):
+            counts, facts = clean_with_facts(model, choices.keep)
+            report.cleanup = dict(sorted(counts.items()))
+    with progress.stage("Finding attention"):
+        if ATTENTION in choices.enabled:
+            wrapped = attention.fuse_attention(model, keep=choices.keep, facts=facts)
+        return infer(model) if facts is None or wrapped else facts, wrapped
+
+
+def _named(refusal: planning.Refusal) -> Refusal:
+    node = refusal.node
+    output = node.outputs[0].name or ""
+    return Refusal(node.name or "", node.op_type, output, refusal.provider, refusal.reason)
 
 
 def _drop_wrong(plan: GraphPlan, findings: Findings, report: Report) -> None:

@@ -180,6 +180,8 @@ class _Draft:
             result = self._shifted(result, dtype.widened, _step_for(node, dtype))
         if self.is_nudged and node.op_type in ("InstanceNormalization", "LayerNormalization"):
             result = self._add("Add", result, self._cancellation(node, dtype.widened))
+        if self.is_nudged and dtype in FLOATS and node.op_type in ("ReduceMax", "ReduceMin"):
+            result = self._add("Add", result, self._nan_in_row(node, dtype.widened))
         if dtype in HALVES and self.may_round and node.op_type != "Constant":
             moved, step = self._scaled(result, DType.float32, _NUDGES[dtype])
             is_up = self._add("Greater", step, self._number(0, DType.float32))
@@ -201,13 +203,11 @@ class _Draft:
             )
             flips = self._add("Mul", is_zero, self._nudge(x, dtype, 2))
             x = self._add("Mul", x, self._add("Add", flips, self._number(1, dtype)))
-        elif node.op_type in ("ReduceMax", "ReduceMin"):  # whether NaN wins depends on the order
-            x = self._add("Where", self._add("IsNaN", x), self._nudge(x, dtype, 1e30), x)
         elif node.op_type == "Equal":  # a nudge would jump over the one value that is equal
             gap = self._add("Abs", self._add("Sub", x, node.input[1]))
             reach = self._add("Sub", self._shifted(x, dtype, _MARGIN * _NUDGES[dtype]), x)
             x = self._add("Where", self._add("Less", gap, reach), node.input[1], x)
-        elif is_sum:  # its error follows the terms, not the result
+        elif is_sum and not _is_exact(node):  # its error follows the terms, not the result
             x = self._scaled(x, dtype, _step_for(node, dtype))[0]
         node.input[position] = x
 
@@ -226,6 +226,16 @@ class _Draft:
             ratio = self._add("Div", mean, spread)
         largest = self._add("Mul", ratio, self._add("ReduceMax", self._add("Abs", scale)))
         return self._add("Mul", largest, self._nudge(x, dtype, _NUDGES[dtype] / 32))
+
+    def _nan_in_row(self, extreme: onnx.NodeProto, dtype: DType) -> str:
+        """NaN for a row that has one, else 0. In ONNX Runtime, a NaN wins only in some places."""
+        flags = self._add("Cast", self._add("IsNaN", extreme.input[0]), to=dtype)
+        found = self._add("ReduceMax", flags, *extreme.input[1:])
+        self.nodes[-1].attribute.extend(extreme.attribute)
+        zero = self._number(0, dtype)
+        return self._add(
+            "Where", self._add("Greater", found, zero), self._number(np.nan, dtype), zero
+        )
 
     def _state_bounds(self, clip: onnx.NodeProto, largest: float) -> None:
         """An omitted bound is the largest number of the declared type, not of float32."""

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import Role, UnsupportedError
+from onnxfuse.custom_ops.host.tables import BOX_RANK
 from onnxfuse.patterns.facts import Dim, Facts
 from onnxfuse.patterns.steps import Kind, Step
 
-_CUTS = ("Slice", "Split", "Gather")
+_CUTS = ("Slice", "Split", "Gather", "Concat")
 
 
 def check_views(steps: Sequence[Step], facts: Facts) -> None:
@@ -83,6 +84,15 @@ def _check_rows(steps: Sequence[Step], inner: Sequence[Step], facts: Facts) -> N
             origin = step.outputs[0] if step.node.op_type != "Identity" else origin
         if origin is not None:
             regrouped[step.node] = origin
+    for step in steps:
+        indices = facts.shape(step.node.inputs[1]) if step.node.op_type == "Gather" else ()
+        if indices is None or len(indices) > 1:
+            raise UnsupportedError("a Gather might cut across the rows that are reduced")
+        if step in inner or step.node.op_type == "GroupNormalization":
+            # A row may need a loop for each axis that was merged into it.
+            sides = facts.shape(step.node.inputs[0]), facts.shape(step.outputs[0])
+            if any(shape is None or len(shape) >= BOX_RANK for shape in sides):
+                raise UnsupportedError(f"a regrouped tensor might have {BOX_RANK} or more axes")
     if not inner:
         return
     shapes = [(facts.shape(step.node.inputs[0]), facts.shape(step.outputs[0])) for step in inner]

@@ -40,7 +40,8 @@ class Scope:
 def constant_tensor(attribute: ir.Attr, name: str) -> ir.TensorProtocol | None:
     """The tensor that a Constant node holds in its attribute `name`."""
     if name == "value":
-        return attribute.as_tensor()
+        # Not `as_tensor`, whose check of the protocol takes a third of the time of inference.
+        return attribute.value if attribute.type == ir.AttributeType.TENSOR else None
     if name in ("value_int", "value_ints", "value_float", "value_floats"):
         return ir.Tensor(np.array(attribute.value, np.int64 if "int" in name else np.float32))
     return None
