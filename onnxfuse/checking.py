@@ -65,7 +65,10 @@ def _cases(region: Region, facts: Facts) -> tuple[Reference, list[tuple[Arrays, 
     except Exception:  # ONNX Runtime's exceptions have no common base
         return None
     # What a row with NaN or Inf reduces to depends on the order, also in ONNX Runtime.
-    for inputs in trials(region.inputs, facts, extremes=not lower(region.body).rows):
+    results = [value for step in region.steps for value in step.outputs]
+    for inputs in trials(
+        region.inputs, facts, results=results, extremes=not lower(region.body).rows
+    ):
         try:
             cases = [(arrays, reference(arrays)) for arrays in inputs]
         except Exception:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +37,7 @@ _SUMS = frozenset({"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMu
 _NUDGES = {DType.float32: 2e-6, DType.float64: 1e-13, DType.float16: 2**-11, DType.bfloat16: 2**-8}
 _NUDGED_PAIRS = 8
 _MARGIN = 4
+_SHORT_SUM = 1 << 14
 
 
 def single_threaded() -> ort.SessionOptions:
@@ -71,7 +74,8 @@ class Reference:
     ) -> None:
         self.function, self.types, self.may_round = function, types, may_round
         self._declared = [helper.tensor_dtype_to_np_dtype(types[y]) for y in function.output]
-        self._exact = _runner(_Draft(self, is_nudged=False).model())
+        draft = _Draft(self, is_nudged=False)
+        self._exact, self._joins = _runner(draft.model()), draft.joins
 
     @classmethod
     def of(cls, body: Body) -> Reference:
@@ -83,7 +87,12 @@ class Reference:
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """The outputs, rounded to their declared types. Raises if the inputs do not fit."""
-        return self._rounded(self._exact(dict(zip(self.function.input, inputs, strict=True))))
+        results = self._exact(dict(zip(self.function.input, inputs, strict=True)))
+        parts = iter(results[len(self._declared) :])
+        for count, axis in self._joins:
+            # ONNX Runtime lets an empty part have any shape, and leaves its place unwritten.
+            np.concatenate(list(itertools.islice(parts, count)), axis)
+        return self._rounded(results)
 
     def judge(self, inputs: Arrays, actual: Arrays, expected: Arrays) -> str | None:
         """How `actual` is wrong, unless rounding inside the function explains the difference."""
@@ -105,6 +114,10 @@ class Reference:
         run, given = _runner(draft.model()), dict(zip(self.function.input, inputs, strict=True))
         still = run(given | {name: np.zeros((), t.name) for name, (t, _) in draft.nudges.items()})
         shapes = [array.shape for array in still[len(expected) :]]
+        sizes = [
+            size * (max(math.sqrt(math.prod(shape) / _SHORT_SUM), 1) if name in draft.sums else 1)
+            for (name, (_, size)), shape in zip(draft.nudges.items(), shapes, strict=True)
+        ]
         noises = [np.zeros(array.shape) for array in expected]
         for trial in range(_NUDGED_PAIRS):
             # A norm cancels a nudge that all elements share, and a sum cancels any other.
@@ -115,7 +128,9 @@ class Reference:
             for side in (1, -1):
                 nudges = {
                     name: np.asarray(side * size * sign, dtype.name)
-                    for (name, (dtype, size)), sign in zip(draft.nudges.items(), signs, strict=True)
+                    for (name, (dtype, _)), size, sign in zip(
+                        draft.nudges.items(), sizes, signs, strict=True
+                    )
                 }
                 moved = map(comparing.distances, self._rounded(run(given | nudges)), expected)
                 noises = list(map(np.maximum, noises, moved))
@@ -144,6 +159,10 @@ class _Draft:
         self.nodes: list[onnx.NodeProto] = []
         self.nudges: dict[str, tuple[DType, float]] = {}
         self.shown: dict[str, int] = {}
+        self.joins: list[tuple[int, int]] = []
+        """Without nudges, Concat's parts are shown. These are their number and axis."""
+        self.sums: set[str] = set()
+        """The nudges of sums, which ONNX Runtime takes in order, so that their error grows."""
         for node in self.function.node:
             self._copy(node)
 
@@ -172,12 +191,18 @@ class _Draft:
             kept = [attribute for attribute in node.attribute if attribute.name != "spatial"]
             node.ClearField("attribute")
             node.attribute.extend(kept)
+        elif node.op_type == "Concat" and not self.is_nudged:
+            self.shown |= {self._add("Identity", part): dtype.widened for part in node.input}
+            self.joins.append((len(node.input), helper.get_node_attr_value(node, "axis")))
+        earlier = len(self.nudges)
         if self.is_nudged and node.input and self.types[node.input[0]] in FLOATS:
             self._nudge_operands(node, dtype)
         self.nodes.append(node)
         result = node.output[0] = f"{name}_raw"
         if self.is_nudged and dtype in FLOATS and not _is_exact(node):
             result = self._shifted(result, dtype.widened, _step_for(node, dtype))
+        if (node.domain, node.op_type) in table.REDUCTIONS:
+            self.sums.update(list(self.nudges)[earlier:])
         if self.is_nudged and node.op_type in ("InstanceNormalization", "LayerNormalization"):
             result = self._add("Add", result, self._cancellation(node, dtype.widened))
         if self.is_nudged and dtype in FLOATS and node.op_type in ("ReduceMax", "ReduceMin"):

@@ -26,11 +26,17 @@ _EXTREME = (math.nan, math.inf, -math.inf, 1e-45, -1e-39, 6e-8, 100.0, -100.0, 6
 
 
 def trials(
-    inputs: Sequence[Source], facts: Facts, *, extremes: bool = True, most: float = LARGEST_TRIAL
+    inputs: Sequence[Source],
+    facts: Facts,
+    *,
+    results: Sequence[ir.Value] = (),
+    extremes: bool = True,
+    most: float = LARGEST_TRIAL,
 ) -> Iterator[list[Arrays]]:
     """For each of a few sets of shapes, smallest first: ordinary inputs, and special ones.
 
-    A region may reject some of the sets. Half-precision values come as float32.
+    A region may reject some of the sets. Half-precision values come as float32. A set is left
+    out if its inputs exceed `most` elements, or one of the `results` far exceeds that.
     """
     sizes = [dim for value, _ in inputs for dim in facts.shape(value) or ()]
     small = {
@@ -47,7 +53,8 @@ def trials(
     has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
     for resize in resizings[has_shapes:]:
         shapes = [_shape(value, facts, resize) for value, _ in inputs]
-        if sum(map(math.prod, shapes)) <= most:
+        made = (math.prod(_shape(value, facts, resize)) for value in results)
+        if sum(map(math.prod, shapes)) <= most and max(made, default=0) <= 4 * most:
             rng = np.random.default_rng(0)
             yield [
                 [

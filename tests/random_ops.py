@@ -241,8 +241,10 @@ def slice_(g, x):
     if g.opset < 10:
         g.op("Slice", [x], shape, starts=starts, ends=ends, axes=axes)
     else:
-        given = [starts, ends, axes, steps][: 3 if set(steps) == {1} and g.chance(0.5) else 4]
-        g.op("Slice", [x, *map(g.integers, given)], shape)
+        # ONNX infers a wrong shape from axes that are not constant.
+        given = [x, g.integers(starts), g.integers(ends), g.constant(DType.int64, axes)]
+        is_default = set(steps) == {1} and g.chance(0.5)
+        g.op("Slice", given if is_default else [*given, g.integers(steps)], shape)
 
 
 def split(g, x):
@@ -337,6 +339,7 @@ def softmax(g, x):
 
 def norm(g, x):
     axis = _first_reduced(g, x)
+    require(0 not in product(x.shape[axis:]))
     op_type = g.pick("LayerNormalization", "RMSNormalization")
     count = 1 if op_type == "RMSNormalization" else g.pick(1, 2)
     weights = [g.weight(x.dtype, x.shape[axis:]) for _ in range(count)]
@@ -390,5 +393,7 @@ MIXES = [
     VIEWS + [cheap] * 5,
     VIEWS + REDUCTIONS + [cheap] * 8,
     ELEMENTWISE + VIEWS + REDUCTIONS,
+    [reshape, transpose, softmax, cheap] * 2
+    + [concat, gather, expand, slice_, reduce, channel_norm],
 ]
 """Each leans on another part of the kernels."""

@@ -6,8 +6,13 @@ import pytest
 from support import as_one_region, assert_close, normal, parse, random_feeds, truth
 
 import onnxfuse
+from onnxfuse import loading
+from onnxfuse.custom_ops.body import Operand
+from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.functions import read_body
+from onnxfuse.patterns.facts import infer
 from onnxfuse.reference import Reference
+from onnxfuse.trials import trials
 
 
 def test_clip_keeps_a_half_precision_type(runner):
@@ -28,10 +33,9 @@ def test_a_region_is_not_named_as_a_standard_op(cpu):
     cpu.check(model, fused, N=9)
 
 
-def test_a_default_attribute_is_a_float32_in_float64_too(runner):
-    model = parse(
-        "g (double[N,2] x, double[2] w) => (double[N,2] y) { y = LayerNormalization(x, w) }"
-    )
+@pytest.mark.parametrize("node", ["LayerNormalization(x, w)", "HardSwish(x)"])
+def test_an_implied_attribute_is_a_float32_in_float64_too(runner, node):
+    model = parse(f"g (double[N,2] x, double[2] w) => (double[N,2] y) {{ y = {node} }}")
     runner.check(model, as_one_region(model), {"x": normal(9, 2) / np.float64(99), "w": np.ones(2)})
 
 
@@ -54,6 +58,54 @@ def test_an_op_that_overflows_in_onnx_runtime_stays_there(cpu, dtype, op_type, i
     assert_close(cpu.run(onnxfuse.optimize(model).model_proto, feeds), truth(model, feeds))
 
 
+def test_no_trial_broadcasts_small_inputs_to_a_huge_result():
+    model = loading.load(
+        parse("g (float[9000,1] x, float[9000] z) => (float[] y) { y = Add(x, z) }")
+    )
+    sources = [(value, Operand(DType.float32)) for value in model.graph.inputs]
+
+    sets = list(trials(sources, infer(model), results=model.graph.outputs))
+
+    assert sets
+    assert all(x.size * z.size < 9000 for cases in sets for x, z in cases)
+
+
+def alternating(rank):
+    """An operand that is broadcast along every other axis, so that no two loops merge."""
+    return f"float[N,{','.join('2' * rank)}] x, float[{','.join(('21' * rank)[:rank])}] b"
+
+
+CUT_ROWS = {
+    "a Concat is regrouped": """(float[N,5] x, float[N,3] z) => (float[4,N,2] y)
+        <int64[3] pairs = {0, 2, 4}> {
+        s = Softmax(x)  c = Concat<axis = 1>(s, z)  r = Reshape(c, pairs)
+        y = Transpose<perm = [2, 0, 1]>(r) }""",
+    "a Gather regroups": """(float[N,9] x) => (float[N,9] s, float[2,N,2] y)
+        <int64[2,2] picks = {0, 1, 2, 7}> {
+        t = Neg(x)  s = Softmax(t)  p = Gather<axis = 1>(t, picks)
+        y = Transpose<perm = [2, 0, 1]>(p) }""",
+    **{
+        f"a row merges {rank} axes": f"""({alternating(rank)}) => (float[N,?] y)
+        <int64[2] rows = {{0, -1}}> {{ t = Add(x, b)  u = Mul(t, t)  r = Reshape(u, rows)
+        y = Softmax(r) }}"""
+        for rank in (4, 7)
+    },
+    **{
+        f"a group merges {rank} axes": f"""({alternating(rank)}, float[2] w) => (float[] y) {{
+        t = Add(x, b)  u = Mul(t, t)  y = GroupNormalization<num_groups = 1>(u, w, w) }}"""
+        for rank in (4, 8)
+    },
+}
+
+
+@pytest.mark.parametrize("case", CUT_ROWS)
+def test_no_region_would_have_to_cut_a_row(runner, case):
+    model = parse("g " + CUT_ROWS[case], opset=21)
+    fused = onnxfuse.optimize(model, check=False).model_proto
+    feeds = random_feeds(model, N=3)
+    assert_close(runner.session(fused).run(None, feeds), truth(model, feeds))
+
+
 FALSE_ALARMS = {
     "a norm cancels a uniform nudge": """(float[N,64] x, float[64] w) => (float[N,64] y)
         <float big = {300}> { t = Tanh(x)  u = Add(t, big)  y = LayerNormalization(u, w) }""",
@@ -67,6 +119,11 @@ FALSE_ALARMS = {
         { t = Mul(x, x)  y = InstanceNormalization(t, w, w) }""",
     "a layer is one element": """(float[N,1] x, float[1] w) => (float[N,1] y)
         { t = Mul(x, x)  y = LayerNormalization(t, w, w) }""",
+    "a NaN arises in a row": """(float[N,9] x) => (float[N,1] y) <int64[1] last = {-1}>
+        { t = Log(x)  u = Neg(t)  y = ReduceMax(u, last) }""",
+    "smaller shapes leave a part empty": """(float[N,9] x, float[2,3] z) => (float[?,3] y)
+        <int64[1] six = {6}, int64[1] nine = {9}, int64[1] last = {-1}> {
+        t = Neg(x)  s = Slice(t, six, nine, last)  c = Concat<axis = 0>(s, z)  y = Abs(c) }""",
     "float64 has float32's constants": """(double[N] x) => (double[N] y)
         { t = Gelu<approximate = "tanh">(x)  y = Mul(t, x) }""",
 }

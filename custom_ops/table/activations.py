@@ -102,7 +102,7 @@ def hard_sigmoid(x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Expr:
 
 @op("HardSwish")
 def hard_swish(x: Expr) -> Expr:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+    return x * hard_sigmoid(x, alpha=0.1666666716337204)  # the standard's 1/6 is a float32
 
 
 @op("Softplus")
