@@ -19,7 +19,13 @@ MOST_GRAPHS = 16
 """Each keeps its own copy of the inputs and outputs on the GPU."""
 _MOST_SHAPES_SEEN = 256
 _GRAPH_ID, _NO_GRAPH = "gpu_graph_id", "-1"
+_FIRST_ID = 1 << 20
+"""Above the numbers that a user would give graphs of their own."""
+_SHRINK = "memory.enable_memory_arena_shrinkage"
+_OLDEST_RUNTIME = (1, 32)
+"""In older ones, Concat, Split, MatMul, Gemm and GatherND can free memory that a graph reads."""
 _OBSTACLES = {
+    "frees memory of its own when a shape grows": "DecoderAttention LongformerAttention",
     "draws new random numbers in each run": "RandomNormal RandomNormalLike RandomUniform "
     "RandomUniformLike Multinomial Bernoulli BiasDropout BitmaskDropout Sampling",
     "chooses what to run from its input": "If Loop Scan SequenceMap BeamSearch GreedySearch",
@@ -51,17 +57,24 @@ def obstacle_in(model: ir.Model) -> str | None:
 def without_graph(options: ort.RunOptions | None) -> ort.RunOptions:
     """Options for an ordinary run, which ONNX Runtime would otherwise capture."""
     options = options or ort.RunOptions()
-    try:
-        options.get_run_config_entry(_GRAPH_ID)
-    except RuntimeError:
+    if not _entry(options, _GRAPH_ID):
         options.add_run_config_entry(_GRAPH_ID, _NO_GRAPH)
     return options
+
+
+def _entry(options: ort.RunOptions, key: str) -> str:
+    try:
+        return str(options.get_run_config_entry(key))
+    except RuntimeError:
+        return ""
 
 
 def load_capturing(
     load: Callable[..., None], providers: Any, options: Any, *more: Any
 ) -> str | None:
     """Loads a model so that it can be captured, or says why ONNX Runtime will not."""
+    if tuple(map(int, ort.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
+        return "it needs ONNX Runtime {}.{} or later".format(*_OLDEST_RUNTIME)
     first, given = (providers[0], dict(options[0]) if options else {})
     name, given = (first, given) if isinstance(first, str) else (first[0], dict(first[1]))
     given["enable_cuda_graph"] = "1"
@@ -116,6 +129,7 @@ class CudaGraphs:
         self.replays = 0
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: dict[Hashable, None] = {}
+        self._inputs: set[str] = set()
         self._ordinary = without_graph(None)
 
     def __len__(self) -> int:
@@ -125,6 +139,7 @@ class CudaGraphs:
         """Rules out replay if an input or output is on the host, where a graph would freeze it."""
         if self.obstacle:
             return
+        self._inputs = {value.name for value in session.get_inputs()}
         values = (*session.get_inputs(), *session.get_outputs())
         places = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
         for value, place in zip(values, places, strict=False):
@@ -151,12 +166,24 @@ class CudaGraphs:
                 and len(self._graphs) < MOST_GRAPHS
                 and all(map(_is_plain, results))
             ):
-                self._graphs[key] = self._capture(session, names, feeds, results)
+                try:
+                    self._graphs[key] = self._capture(session, names, feeds, results)
+                except Exception as error:  # ONNX Runtime's exceptions have no common base
+                    self.obstacle = f"ONNX Runtime could not capture it: {error}"
             elif key is not None:
                 self._seen[key] = None
                 if len(self._seen) > _MOST_SHAPES_SEEN:
                     del self._seen[next(iter(self._seen))]
             return results
+
+    def run_with(
+        self, session: ort.InferenceSession, names: Any, feeds: Any, options: ort.RunOptions
+    ) -> Any:
+        """`InferenceSession.run` with the user's options, which is never a replay."""
+        with self.lock:
+            if _entry(options, _SHRINK):
+                self.obstacle = "a run shrank the arena, whose memory a replay uses"
+            return ort.InferenceSession.run(session, names, feeds, without_graph(options))
 
     def launcher(
         self, session: ort.InferenceSession, feeds: Mapping[str, Any]
@@ -169,6 +196,8 @@ class CudaGraphs:
 
     def _key(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> Hashable:
         if self.obstacle or not all(map(_is_plain, feeds.values())):
+            return None
+        if not feeds.keys() <= self._inputs:  # An overridden initializer may be read on the host.
             return None
         shapes = frozenset((name, array.shape, array.dtype) for name, array in feeds.items())
         # ONNX Runtime keeps graphs by thread.
@@ -187,12 +216,16 @@ class CudaGraphs:
             return ort.OrtValue.ortvalue_from_numpy(np.array(array, order="C"), "cuda", device)
 
         binding, options = ort.InferenceSession.io_binding(session), ort.RunOptions()
-        options.add_run_config_entry(_GRAPH_ID, str(len(self._graphs) + 1))
+        options.add_run_config_entry(_GRAPH_ID, str(_FIRST_ID + len(self._graphs)))
         inputs = {name: on_device(array) for name, array in feeds.items()}
         for name, buffer in inputs.items():
             binding.bind_ortvalue_input(name, buffer)
         wanted = names or [output.name for output in session.get_outputs()]
-        outputs = {name: on_device(result) for name, result in zip(wanted, results, strict=True)}
+        outputs = {
+            # Nothing writes an output that is also an input.
+            name: inputs[name] if name in inputs else on_device(result)
+            for name, result in zip(wanted, results, strict=True)
+        }
         for name, buffer in outputs.items():
             binding.bind_ortvalue_output(name, buffer)
         native = session._sess  # not the session, which would then keep itself alive

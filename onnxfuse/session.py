@@ -99,8 +99,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             return super().run(output_names, input_feed, run_options)
         if run_options is None:
             return graphs.run(self, output_names, input_feed)
-        with graphs.lock:
-            return super().run(output_names, input_feed, replaying.without_graph(run_options))
+        return graphs.run_with(self, output_names, input_feed, run_options)
 
     run_with_iobinding = replaying.ends_replay(ort.InferenceSession.run_with_iobinding)
     run_with_ort_values = replaying.ends_replay(ort.InferenceSession.run_with_ort_values)

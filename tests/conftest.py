@@ -3,6 +3,8 @@ import shutil
 
 # Recent builds of ONNX Runtime report to Microsoft, unless told so before they are imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# cuBLAS and cuDNN would round float32 products to TF32, far outside the tests' tolerances.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 import pytest
 from emulation import emulated_gpus

@@ -20,7 +20,13 @@ BLOCK = """
 """
 
 
-def block(tail="y = Softmax<axis=0>(s)", **constants):
+@pytest.fixture
+def gpu(gpu):
+    pytest.importorskip("onnxruntime", minversion="1.32")
+    return gpu
+
+
+def block(tail="y = Softmax(s)", **constants):
     return parse(BLOCK % tail, b=normal(64), **constants)
 
 
@@ -58,11 +64,14 @@ def test_the_number_of_graphs_is_bounded(gpu):
         "m = Softmax<axis=0>(s) \n p, q, r = Split<axis=1>(m, sizes) \n "
         "u = Softmax<axis=0>(p) \n v = Softmax<axis=0>(r) \n y = Concat<axis=1>(v, q, u)",
         "m = Reshape(s, deep) \n p = MatMul(m, stack) \n y = Reshape(p, flat)",
+        "m = Softmax<axis=0>(s) \n y = Gemm(m, square, b)",
+        "m = Reshape(s, deep) \n p = Conv<pads=[1,1,1,1]>(m, filters) \n y = Reshape(p, flat)",
     ],
 )
 def test_ops_that_stage_arguments_on_the_host_survive_other_shapes(gpu, tail):
     shapes = {"deep": [-1, 1, 8, 8], "flat": [-1, 64], "sizes": [10, 20, 34]}
-    model = block(tail, w=normal(2, 64), stack=np.eye(8, dtype="f4") * normal(3, 1, 1), **shapes)
+    weights = {"w": normal(2, 64), "square": normal(64, 64) / 8, "filters": normal(4, 1, 3, 3) / 4}
+    model = block(tail, stack=np.eye(8, dtype="f4") * normal(3, 1, 1), **weights, **shapes)
     session = gpu.session(onnxfuse.optimize(model, skip=["views"]), cuda_graphs=True)
 
     assert_runs(session, model, [3, 3, 3, 900, 900, 900, 3, 11, 900, 3])
@@ -86,6 +95,50 @@ def test_a_shape_that_is_an_input_is_not_frozen(gpu):
     for shape in [(2, 3)] * 4 + [(3, 2)]:
         assert session.run(None, {"x": normal(6), "shape": np.array(shape)})[0].shape == shape
     assert "host" in session.cuda_graphs.obstacle
+
+
+def test_an_overridden_initializer_is_not_frozen(gpu):
+    text = "g (float[6] x, int64[2] to) => (float[A,B] y) { t = Neg(x) \n y = Reshape(t, to) }"
+    session = replayed(gpu, parse(text, to=[1, 6]))
+
+    for shape in [(2, 3)] * 4 + [(3, 2)]:
+        assert session.run(None, {"x": normal(6), "to": np.array(shape)})[0].shape == shape
+
+
+def test_an_input_may_be_an_output(gpu):
+    model = parse("g (float[N,64] x) => (float[N,64] y, float[N,64] x) { y = Identity(x) }")
+    session = gpu.session(model, cuda_graphs=True)
+
+    assert_runs(session, model, [3] * 4)
+
+    assert session.cuda_graphs.replays == 2
+
+
+def test_a_capture_that_fails_leaves_ordinary_runs(gpu):
+    model = parse("g (int64[4] x, int64[4] z) => (int64[4] y) { y = Mod(x, z) }")
+    session, feeds = gpu.session(model, cuda_graphs=True), {"x": np.arange(4), "z": np.full(4, 3)}
+
+    results = [session.run(None, feeds) for _ in range(4)]
+
+    assert "could not capture" in session.cuda_graphs.obstacle
+    assert_close(results[-1], truth(model, feeds))
+
+
+def test_shrinking_the_arena_ends_the_replay(gpu):
+    session, options = replayed(gpu, model := block()), ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "gpu:0")
+    assert_runs(session, model, [3] * 3)
+
+    session.run(None, {"x": normal(3, 64)}, options)
+
+    assert_runs(session, model, [3] * 3)
+    assert session.cuda_graphs.replays == 1
+
+
+def test_an_old_runtime_is_not_asked_to_capture(monkeypatch):
+    monkeypatch.setattr(ort, "__version__", "1.26.0")
+
+    assert "1.32" in replaying.load_capturing(pytest.fail, ["CUDAExecutionProvider"], None)
 
 
 def test_other_ways_to_run_end_the_replay(gpu):

@@ -78,22 +78,33 @@ DEVICE char* address(const Work& work, int port, long long offset) {
     return (char*)work.port[port].address + offset;
 }
 
+// A load waits for an earlier one into the same register, even if that one is switched off. So an
+// element to repeat gets a register of its own, where a thread has only one place and can spare it.
+template <class T, int L, int N> struct Loaded : Pack<T, L> {
+    typename Pack<T, L>::Word apart;
+    DEVICE auto& element() { return N == 1 ? apart : this->words[0]; }
+};
+
 // Starts a load. `spread` completes it.
-template <class T, int L, class Where>
-DEVICE Pack<T, L> load(const Work& work, int port, const Where& places, int n) {
+template <class T, int L, int N, class Offset>
+DEVICE Loaded<T, L, N> load(const Work& work, int port, const Places<N, Offset>& places, int n) {
     const char* at = address(work, port, places.offset[n][port]);
     const int mode = work.port[port].mode;
-    Pack<T, L> pack = {};
+    Loaded<T, L, N> loaded = {};
+    Pack<T, L>& pack = loaded;
     if (places.exists[n] & (L > 1 ? mode == VECTOR : mode != UNUSED)) pack = *(const Pack<T, L>*)at;
-    if (places.exists[n] & (L > 1 && mode == SPLAT)) pack.words[0] = *(const typename Pack<T, L>::Element*)at;
-    return pack;
+    if (places.exists[n] & (L > 1 && mode == SPLAT)) loaded.element() = *(const typename Pack<T, L>::Element*)at;
+    return loaded;
 }
 
-template <class T, int L> DEVICE void spread(const Work& work, int port, Pack<T, L>& pack) {
+template <class T, int L, int N> DEVICE void spread(const Work& work, int port, Loaded<T, L, N>& loaded) {
     const unsigned copies = sizeof(T) == 1 ? 0x01010101 : sizeof(T) == 2 ? 0x00010001 : 1;
-    const auto repeated = pack.words[0] * copies;
-    const bool repeats = L > 1 && int(work.port[port].mode) == SPLAT;
-    EACH(word, (Pack<T, L>::WORDS)) pack.words[word] = repeats ? repeated : pack.words[word];
+    const auto repeated = loaded.element() * copies;
+    // Whichever load was switched off has left zeros.
+    const bool repeats = L > 1 && (N == 1 || int(work.port[port].mode) == SPLAT);
+    EACH(word, (Pack<T, L>::WORDS)) {
+        loaded.words[word] = !repeats ? loaded.words[word] : N == 1 ? loaded.words[word] | repeated : repeated;
+    }
 }
 
 template <class T, int L, class Where>

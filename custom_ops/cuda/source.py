@@ -176,7 +176,7 @@ class _Writer:
         self.line(f"const auto places = {places};")
         for load in stage.loads:
             port, kind = port_of(load), memory_type(load.dtype)
-            self.line(f"Pack<{kind}, L> in{port}[N];")
+            self.line(f"Loaded<{kind}, L, N> in{port}[N];")
             self.line(f"EACH(n, N) in{port}[n] = load<{kind}, L>(work, {port}, places, n);")
         with self.block("EACH(n, N) if (places.exists[n])"):
             for load in stage.loads:
