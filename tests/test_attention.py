@@ -103,6 +103,19 @@ def test_types_and_opsets(dtype, opset):
     check(model, feeds_with_an_empty_row(model))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("fill", ["lowest", "never"])
+def test_each_of_the_cuda_kernels_takes_the_mask(gpu, dtype, fill):
+    """ONNX Runtime chooses among them by the type and the length."""
+    middle = f"{SCORES} bias = Where(mask, zero, {fill})  m = Add(s, bias) {GUARDED}"
+    model = self_attention(", bool[B,1,1,S] mask", middle, dtype=dtype)
+    session = gpu.session(fused(model))
+    for length in (16, 256, 1, 9, 19, 257):
+        feeds = random_feeds(model, B=3, S=length)
+        feeds["mask"][..., 0] = True
+        assert_close(session.run(None, feeds), truth(model, feeds))
+
+
 @pytest.mark.parametrize("sizes", [{"B": 0, "S": 5}, {"B": 2, "S": 0}, {"B": 1, "S": 1}])
 @pytest.mark.parametrize("middle", ["m = MatMul(q, k)", f"{SCORES} m = Add(s, mask)"])
 def test_empty_and_tiny_inputs(sizes, middle):
