@@ -105,7 +105,9 @@ def main() -> None:
             for source in sorted(model.glob("inputs*.npz")) or [None]:
                 inputs = next(feeds.candidates(loading.load(path), source, None))
                 expected = contest.sessions["ORT"].run(None, inputs)
-                actual = contest.sessions["onnxfuse"].run(None, inputs)
+                # With CUDA graphs, the third run is the first replay.
+                actual = [[contest.sessions[n].run(None, inputs) for _ in range(3)] for n in ours]
+                errors = " / ".join(error(runs[-1], expected) for runs in actual)
                 times = race(contest.runners(inputs, expected), given.seconds)
                 found = {
                     name: speedup(times["ORT"], timing).ratio for name, timing in times.items()
@@ -122,7 +124,7 @@ def main() -> None:
                     f"{times['ORT'].median * 1e3:.2f}",
                     *(f"{found[name]:.2f}" for name in ours),
                 ]
-                print_row(model.stem, shape, *figures, error(actual, expected), "; ".join(rivals))
+                print_row(model.stem, shape, *figures, errors, "; ".join(rivals))
             del contest
     for inputs in dict.fromkeys(inputs for inputs, _ in ratios):
         print_row(

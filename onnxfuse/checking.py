@@ -106,12 +106,12 @@ class _Kernels:
             results = [
                 session.run(None, {f"x{n}": x for n, x in enumerate(inputs)}) for inputs, _ in cases
             ]
+            problems = (
+                reference.judge(x, actual, y) for (x, y), actual in zip(cases, results, strict=True)
+            )
+            return next(filter(None, problems), None)
         except Exception as error:
             return f"it fails: {error}"
-        problems = (
-            reference.judge(x, actual, y) for (x, y), actual in zip(cases, results, strict=True)
-        )
-        return next(filter(None, problems), None)
 
     def _model(self, body: Body) -> onnx.ModelProto:
         """One call, with casts so that half-precision values come and go as float32."""

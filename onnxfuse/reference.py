@@ -239,18 +239,25 @@ class _Draft:
     def _cancellation(self, norm: onnx.NodeProto, dtype: DType) -> str:
         """ONNX Runtime scales a row and its mean apart, and only then subtracts."""
         x, scale = norm.input[:2]
+        shape = self._add("Shape", x)
         if norm.op_type == "LayerNormalization":
             del norm.output[1:]
             norm.output.extend(f"{norm.output[0]}_{what}" for what in ("mean", "gain"))
             ratio = self._add("Cast", self._add("Mul", *norm.output[1:]), to=dtype)
         else:
             epsilon = next((a.f for a in norm.attribute if a.name == "epsilon"), 1e-5)
+            rows = self._add(
+                "Constant", value=numpy_helper.from_array(np.array([0, 0, -1], np.int64))
+            )
+            x = self._add("Reshape", x, rows)
             centred = self._add("Sub", x, mean := self._add("GlobalAveragePool", x))
             variance = self._add("GlobalAveragePool", self._add("Mul", centred, centred))
             spread = self._add("Sqrt", self._add("Add", variance, self._number(epsilon, dtype)))
             ratio = self._add("Div", mean, spread)
         largest = self._add("Mul", ratio, self._add("ReduceMax", self._add("Abs", scale)))
-        return self._add("Mul", largest, self._nudge(x, dtype, _NUDGES[dtype] / 32))
+        error = self._add("Mul", largest, self._nudge(x, dtype, _NUDGES[dtype] / 32))
+        whole = self._add("Expand", error, self._add("Shape", x))
+        return self._add("Reshape", whole, shape)
 
     def _nan_in_row(self, extreme: onnx.NodeProto, dtype: DType) -> str:
         """NaN for a row that has one, else 0. In ONNX Runtime, a NaN wins only in some places."""

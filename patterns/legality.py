@@ -13,6 +13,7 @@ from onnxfuse.custom_ops.host.tables import BOX_RANK
 from onnxfuse.patterns.facts import Dim, Facts
 from onnxfuse.patterns.steps import Kind, Step
 
+_RESHAPES = ("Reshape", "Flatten")
 _CUTS = ("Slice", "Split", "Gather", "Concat")
 
 
@@ -33,7 +34,7 @@ def check_views(steps: Sequence[Step], facts: Facts) -> None:
     if len(row_ranks) > 1:
         raise UnsupportedError("the reductions take different axes")
     if row_ranks:
-        _check_rows(steps, inner, facts)
+        _check_rows(steps, list(dict.fromkeys(inner + _stored_reshapes(steps))), facts)
     elif inner and (any(step.node.op_type == "Pad" for step in steps) or not _factor(inner, facts)):
         raise UnsupportedError("a Reshape cuts across the axes of the ops around it")
 
@@ -49,8 +50,25 @@ def _inner_reshapes(steps: Sequence[Step]) -> list[Step]:
     for step in reversed(steps):
         if not step.is_alias or any(user in before_work for user, _ in step.outputs[0].uses()):
             before_work.add(step.node)
-    reshapes = (step for step in steps if step.node.op_type in ("Reshape", "Flatten"))
+    reshapes = (step for step in steps if step.node.op_type in _RESHAPES)
     return [step for step in reshapes if step.node in after_work and step.node in before_work]
+
+
+def _stored_reshapes(steps: Sequence[Step]) -> list[Step]:
+    """The reshapes whose result leaves by a Transpose or Concat. Such a store runs over the shape
+    before the reshape, also when that is an input's."""
+    nodes = {step.node for step in steps}
+    leaving: set[ir.Node] = set()
+    moved: set[ir.Node] = set()
+    for step in reversed(steps):
+        result, is_move = step.outputs[0], step.node.op_type in ("Transpose", "Concat")
+        users = [user for user, _ in result.uses()]
+        leaves = result.is_graph_output() or any(u in leaving or u not in nodes for u in users)
+        if leaves and (is_move or step.is_alias):
+            leaving.add(step.node)
+            if is_move or not moved.isdisjoint(users):
+                moved.add(step.node)
+    return [step for step in steps if step.node in moved and step.node.op_type in _RESHAPES]
 
 
 def _factor(reshapes: Sequence[Step], facts: Facts) -> bool:
