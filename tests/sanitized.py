@@ -29,7 +29,7 @@ BODIES = [
 @dataclass(frozen=True)
 class Overreading(EmulatedGpus):
     def compile(self, source, capability, *, as_ptx=False):
-        planted = source.replace("count == LANES", "count > 0")  # a whole vector for a tail
+        planted = source.replace("< unsigned(work.count)", "<= unsigned(work.count)")
         assert planted != source
         return super().compile(planted, capability)
 

@@ -50,7 +50,7 @@ def test_the_sanitizer_catches_a_planted_overflow(sanitized):
 
     assert result.returncode != 0
     assert re.search(r"AddressSanitizer: (heap-buffer-overflow|unknown-crash)", result.stderr)
-    assert "enter_fused" in result.stderr
+    assert re.search("enter_(vectors|elements)", result.stderr)
 
 
 @pytest.mark.parametrize("capability", [75, 90])

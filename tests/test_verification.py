@@ -123,7 +123,7 @@ def test_a_small_fault_is_caught_under_amplified_rounding(prepare):
 def test_steps_after_a_rounded_value_are_not_a_failure():
     model = blocks("big = Mul(second, k) y = Floor(big)", k=np.float32(1e5))
 
-    result = verify(model, fuse(model))
+    result = verify(model, fuse(model), provider="cpu")
 
     assert result
     assert result.outputs[0].error == 1
@@ -192,7 +192,7 @@ def test_random_ops_draw_alike_but_not_from_each_other():
 
     drawn_twice = model("RandomNormalLike(x)")
 
-    assert verify(drawn_twice, drawn_twice).outputs[0].error == 0
+    assert verify(drawn_twice, drawn_twice, provider="cpu").outputs[0].error == 0
     assert not verify(drawn_twice, model("Identity(p)"))
 
 
