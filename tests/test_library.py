@@ -25,7 +25,7 @@ from onnxfuse.custom_ops.cuda.gpus import driver_version
 from onnxfuse.custom_ops.native import processors
 from onnxfuse.custom_ops.shared_library import build_variants, link_variants
 from onnxfuse.custom_ops.target import Target
-from onnxfuse.providers import CPU, CUDA
+from onnxfuse.providers import CPU, CUDA, has_gpu
 from onnxfuse.registration import functions_of
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
@@ -316,7 +316,7 @@ def test_a_cuda_library_gives_the_cpu_only_what_pays_there(nvrtc, compiled, ran,
     library = compiled(fused, cuda=["sm_90"])
 
     assert set(ran(block(), fused, options_with(library, provider="cpu"))) == ops
-    if not ctypes.util.find_library("cuda"):
+    if not (ctypes.util.find_library("cuda") or has_gpu()):
         assert set(ran(block(), fused, options_with(library))) == ops
 
 
