@@ -80,6 +80,9 @@ CUT_ROWS = {
         <int64[3] pairs = {0, 2, 4}> {
         s = Softmax(x)  c = Concat<axis = 1>(s, z)  r = Reshape(c, pairs)
         y = Transpose<perm = [2, 0, 1]>(r) }""",
+    "a sibling regroups the input": """(float[N,6,4] x) => (float[N,?,?] s, float[?,N,?] y)
+        <int64[3] other = {0, 4, 6}> {
+        r = Reshape(x, other)  s = Softmax(r)  y = Transpose<perm = [2, 0, 1]>(r) }""",
     "a Gather regroups": """(float[N,9] x) => (float[N,9] s, float[2,N,2] y)
         <int64[2,2] picks = {0, 1, 2, 7}> {
         t = Neg(x)  s = Softmax(t)  p = Gather<axis = 1>(t, picks)
