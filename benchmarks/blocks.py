@@ -82,10 +82,22 @@ def blocks(scale: int) -> Iterator[Block]:
             yield chain("chain", activation, shape, dtype)
     for activation in ("LeakyRelu", "Elu", "Softplus", "Mish", "Gelu", "HardSwish", "Erf", "Sin"):
         yield chain("activations", activation, (8, 256, 56, 56))
+    yield from _quantized()
     yield from _awkward(scale)
     for dtype in ("float32", "float16"):
         yield from _views(scale, dtype)
         yield from _reductions(scale, dtype)
+
+
+def _quantized() -> Iterator[Block]:
+    shapes = dict.fromkeys("xr", (8, 256, 56, 56))
+    for activation in ("Identity", "Relu", "LeakyRelu"):
+        nodes = f"""p = DequantizeLinear(x, fine, zero) q = DequantizeLinear(r, coarse, zero)
+            s = Add(p, q) a = {activation}(s) y = QuantizeLinear(a, coarse, zero)"""
+        scales = {"fine": np.float32(0.25), "coarse": np.float32(0.5), "zero": np.int8(0)}
+        yield Block(
+            "quantized", f"quantised add, {activation}", nodes, dict(shapes), "int8", dict(scales)
+        )
 
 
 def _awkward(scale: int) -> Iterator[Block]:

@@ -125,19 +125,30 @@ def _quantized_groups(steps: Steps) -> Reasons:
 
 def _integer_ops(steps: Steps, facts: Facts) -> Reasons:
     """One op between 8-bit quantizers. QLinearAdd, which may round otherwise, is twice as fast."""
-    for node in steps:
-        if node.op_type not in _QLINEAR_OPS or not _is_op(
-            last := _only_user(node), "QuantizeLinear"
-        ):
+    for node in (node for node in steps if node.op_type in _QLINEAR_OPS):
+        after = _only_user(node)
+        last = _only_user(after) if _is_op(after, "Relu", "Clip") else after
+        first = [value.producer() for value in node.inputs if value]
+        if last is None or not is_op(last, "QuantizeLinear"):
             continue
-        group = [*(value.producer() for value in node.inputs if value), last]
-        if all(_is_op(n, "DequantizeLinear") for n in group[:-1]):
-            ends = [n for n in group if n is not None]
-            types = {facts.dtype(n.outputs[0] if n is last else n.inputs[0]) for n in ends}
-            is_per_tensor = all(facts.size(n.inputs[1]) == 1 for n in ends)
-            if is_per_tensor and types in ({ir.DataType.INT8}, {ir.DataType.UINT8}):
-                reason = f"on the CPU, ONNX Runtime runs it as QLinear{node.op_type}"
-                yield from ((member, reason) for member in (node, *ends))
+        if not all(_is_op(producer, "DequantizeLinear") for producer in first):
+            continue
+        ends = [n for n in (*first, last) if n is not None]
+        types = {facts.dtype(n.outputs[0] if n is last else n.inputs[0]) for n in ends}
+        is_per_tensor = all(facts.size(n.inputs[1]) == 1 for n in ends)
+        is_8_bit = types in ({ir.DataType.INT8}, {ir.DataType.UINT8})
+        if is_per_tensor and is_8_bit and (after is last or _saturates_at_zero(last, facts)):
+            reason = f"on the CPU, ONNX Runtime runs it as QLinear{node.op_type}"
+            yield from ((member, reason) for member in (node, after, *ends) if member)
+
+
+def _saturates_at_zero(quantize: ir.Node, facts: Facts) -> bool:
+    """Whether a QuantizeLinear does a Relu's work, so that ONNX Runtime drops one before it."""
+    given = quantize.inputs[2] if len(quantize.inputs) > 2 else None
+    zero_point = facts.constant(given)
+    if zero_point is None:
+        return given is None
+    return bool(zero_point.item() == (-128 if zero_point.dtype.kind == "i" else 0))
 
 
 def _around_products(steps: Steps, facts: Facts) -> Reasons:
