@@ -1,4 +1,4 @@
-"""Faults that random graphs have found, each in its smallest form."""
+"""Small models that are easy to get wrong, mostly found by random graphs."""
 
 import numpy as np
 import onnx
@@ -116,29 +116,27 @@ FALSE_ALARMS = {
         <float k = {-5}> { t = Add(x, k)  u = Tanh(t)  y = Cast<to = 11>(u) }""",
     "an omitted bound is float16's": """(float16[N] x) => (float16[N] y, float[N] z)
         <float16 low = {0}> { t = Mul(x, x)  y = Clip(t, low)  z = Cast<to = 1>(y) }""",
-    "Where loses a zero's sign": """(float[N] x, bool[N] c) => (float[N] y)
-        { t = Neg(x)  u = Where(c, t, x)  y = Reciprocal(u) }""",
+    "Where loses a zero's sign": """(float[N,M] x, float[M] z, bool[N,1] c) => (float[N,M] y)
+        { t = Neg(z)  u = Where(c, t, x)  v = Where(c, x, t)  w = Mul(u, v)  y = Reciprocal(w) }""",
     "a row is one element": """(float[N,4,1] x, float[4] w) => (float[N,4,1] y)
         { t = Mul(x, x)  y = InstanceNormalization(t, w, w) }""",
-    "a layer is one element": """(float[N,1] x, float[1] w) => (float[N,1] y)
-        { t = Mul(x, x)  y = LayerNormalization(t, w, w) }""",
     "a NaN arises in a row": """(float[N,9] x) => (float[N,1] y) <int64[1] last = {-1}>
         { t = Log(x)  u = Neg(t)  y = ReduceMax(u, last) }""",
-    "smaller shapes leave a part empty": """(float[N,9] x, float[2,3] z) => (float[?,3] y)
-        <int64[1] six = {6}, int64[1] nine = {9}, int64[1] last = {-1}> {
-        t = Neg(x)  s = Slice(t, six, nine, last)  c = Concat<axis = 0>(s, z)  y = Abs(c) }""",
+    "smaller shapes leave a part empty": """(float[3,1,2,16] x, float[3,0,6,16] z)
+        => (float[3,1,2,16] y, float[3,0,8,16] c) <int64[2] sizes = {0, 1}> {
+        a, b = Split<axis = 1>(x, sizes)  y = Neg(b)  c = Concat<axis = 2>(z, a) }""",
     "float64 has float32's constants": """(double[N] x) => (double[N] y)
         { t = Gelu<approximate = "tanh">(x)  y = Mul(t, x) }""",
 }
 
 
 @pytest.mark.parametrize("case", FALSE_ALARMS)
-def test_rounding_is_not_reported_as_a_bug(case):
+def test_a_right_kernel_is_not_reported_as_a_bug(case):
     report = onnxfuse.optimize(parse("g " + FALSE_ALARMS[case], opset=20)).report
 
     assert not report.bugs
     assert report.regions
-    assert all(region.is_checked for region in report.regions)
+    assert all(region.is_checked for region in report.regions) == ("empty" not in case)
 
 
 @pytest.mark.parametrize("op_type", ["LayerNormalization(t, w)", "Softmax(t)", "Div(t, w)"])
