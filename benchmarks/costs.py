@@ -16,9 +16,9 @@ from regions import race_block, repeated
 
 import onnxfuse
 from onnxfuse.custom_ops import functions
+from onnxfuse.measuring.timing import bound_runner, race, speedup
 from onnxfuse.patterns.cost import instructions
 from onnxfuse.patterns.matcher import Op
-from onnxfuse.timing import bound_runner, race, speedup
 
 UNARY = """Relu Sigmoid Tanh Exp Log Sqrt Erf Gelu Elu Softplus Mish Sin Cos Atan HardSwish
     Softmax LogSoftmax"""

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from onnxfuse import providers
-from onnxfuse.running import session_options
+from onnxfuse.measuring.running import session_options
+from onnxfuse.runtime import providers
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

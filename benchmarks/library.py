@@ -16,9 +16,10 @@ import harness
 import onnxruntime as ort
 
 import onnxfuse
-from onnxfuse import feeds, loading, timing
 from onnxfuse.custom_ops.native import processors
-from onnxfuse.providers import CPU
+from onnxfuse.files import loading
+from onnxfuse.measuring import feeds, timing
+from onnxfuse.runtime.providers import CPU
 
 
 def load(model: Path, library: Path | None, threads: int) -> ort.InferenceSession:

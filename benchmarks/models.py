@@ -21,8 +21,9 @@ import peers
 from harness import arguments, chosen_providers, geometric_mean, options, print_row
 
 import onnxfuse
-from onnxfuse import feeds, loading, saving
-from onnxfuse.timing import bound_runner, race, speedup
+from onnxfuse.files import loading, saving
+from onnxfuse.measuring import feeds
+from onnxfuse.measuring.timing import bound_runner, race, speedup
 
 Runners = dict[str, Callable[[], object]]
 GRAPH = ", CUDA graph"

@@ -12,7 +12,7 @@ from blocks import Block, blocks
 from harness import arguments, chosen_providers, options, print_row
 
 import onnxfuse
-from onnxfuse.timing import race, speedup
+from onnxfuse.measuring.timing import race, speedup
 
 ROWS = 512
 

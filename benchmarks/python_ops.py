@@ -13,7 +13,8 @@ import onnx
 import onnxruntime as ort
 
 import onnxfuse
-from onnxfuse import providers, timing
+from onnxfuse.measuring import timing
+from onnxfuse.runtime import providers
 
 DOMAIN = "ai.onnx.contrib"  # the only one that onnxruntime-extensions serves
 CHAIN = 20

@@ -17,7 +17,7 @@ from blocks import Block, blocks
 from harness import arguments, chosen_providers, copier, options, print_row
 
 import onnxfuse
-from onnxfuse.timing import Timing, bound_runner, race, speedup
+from onnxfuse.measuring.timing import Timing, bound_runner, race, speedup
 
 LARGE = 1 << 24
 

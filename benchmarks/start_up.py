@@ -15,7 +15,7 @@ from pathlib import Path
 
 from harness import arguments, chosen_providers, print_row
 
-from onnxfuse import loading, saving
+from onnxfuse.files import loading, saving
 
 LOAD = """
 import sys, time, onnxruntime

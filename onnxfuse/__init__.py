@@ -10,49 +10,49 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from onnxfuse import ops as ops
-    from onnxfuse.benchmarking import bench as bench
-    from onnxfuse.compiling import compile as compile
     from onnxfuse.diffing import diff as diff
     from onnxfuse.errors import InputError as InputError
     from onnxfuse.errors import ModelError as ModelError
     from onnxfuse.errors import OnnxFuseError as OnnxFuseError
     from onnxfuse.errors import OutputError as OutputError
     from onnxfuse.errors import ProviderError as ProviderError
-    from onnxfuse.explaining import explain as explain
     from onnxfuse.extending import custom_op as custom_op
     from onnxfuse.extending import formula as formula
     from onnxfuse.extending import pattern as pattern
-    from onnxfuse.passes import FusePass as FusePass
-    from onnxfuse.patching import enabled as enabled
-    from onnxfuse.pipeline import optimize as optimize
-    from onnxfuse.registration import register as register
-    from onnxfuse.registration import running_regions as running_regions
-    from onnxfuse.session import InferenceSession as InferenceSession
-    from onnxfuse.unfusing import unfuse as unfuse
-    from onnxfuse.verification import verify as verify
+    from onnxfuse.inspecting.explaining import explain as explain
+    from onnxfuse.inspecting.unfusing import unfuse as unfuse
+    from onnxfuse.measuring.benchmarking import bench as bench
+    from onnxfuse.measuring.verification import verify as verify
+    from onnxfuse.optimizing.passes import FusePass as FusePass
+    from onnxfuse.optimizing.pipeline import optimize as optimize
+    from onnxfuse.runtime.compiling import compile as compile
+    from onnxfuse.runtime.patching import enabled as enabled
+    from onnxfuse.runtime.registration import register as register
+    from onnxfuse.runtime.registration import running_regions as running_regions
+    from onnxfuse.runtime.session import InferenceSession as InferenceSession
 
 # Each name's module is imported on first use, which keeps `onnxfuse --help` instant.
 _HOMES = {
-    "FusePass": "passes",
-    "InferenceSession": "session",
+    "FusePass": "optimizing.passes",
+    "InferenceSession": "runtime.session",
     "InputError": "errors",
     "ModelError": "errors",
     "OnnxFuseError": "errors",
     "OutputError": "errors",
     "ProviderError": "errors",
-    "bench": "benchmarking",
-    "compile": "compiling",
+    "bench": "measuring.benchmarking",
+    "compile": "runtime.compiling",
     "custom_op": "extending",
     "diff": "diffing",
-    "enabled": "patching",
+    "enabled": "runtime.patching",
     "formula": "extending",
-    "explain": "explaining",
-    "optimize": "pipeline",
+    "explain": "inspecting.explaining",
+    "optimize": "optimizing.pipeline",
     "pattern": "extending",
-    "register": "registration",
-    "running_regions": "registration",
-    "unfuse": "unfusing",
-    "verify": "verification",
+    "register": "runtime.registration",
+    "running_regions": "runtime.registration",
+    "unfuse": "inspecting.unfusing",
+    "verify": "measuring.verification",
 }
 __all__ = list(_HOMES)
 

@@ -56,8 +56,8 @@ def diagnose() -> Iterator[Finding]:
         repair = "pip install --force-reinstall --no-deps onnxruntime-gpu"
         yield Finding("broken", "ONNX Runtime", f"it cannot be imported ({error}); run: {repair}")
         return
-    from onnxfuse import providers
     from onnxfuse.custom_ops import cache
+    from onnxfuse.runtime import providers
 
     packages = installed("onnxfuse|onnx|onnx-ir|llvmlite|cupy.*")
     listed = ", ".join(f"{name} {number}" for name, number in packages.items())
@@ -86,7 +86,7 @@ def _try_kernel(provider: str) -> Finding:
         import onnx
 
         import onnxfuse
-        from onnxfuse import providers
+        from onnxfuse.runtime import providers
 
         fused = onnxfuse.optimize(onnx.parser.parse_model(_BLOCK), check=False)
         session = onnxfuse.InferenceSession(fused, providers=providers.resolve(provider))

@@ -1,6 +1,7 @@
 """Decides which nodes become a region, and why others do not.
 
 facts      what can be proven about each value
+editing    walking and changing graphs
 cleanup    rewrites that leave fewer nodes
 attention  attention, found by its structure
 matcher    the notation of patterns; `catalog` has the built-in ones

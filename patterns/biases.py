@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import BIAS_KEY
-from onnxfuse.patterns.cleanup.editor import Editor, attribute, detach, hand_over, is_op
+from onnxfuse.patterns.editing import Editor, attribute, detach, hand_over, is_op
 
 UNBIASED = "_unbiased"
 """Follows the name of a product's result, once that lacks its bias."""

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
-from onnxfuse.patterns.cleanup.editor import attribute
+from onnxfuse.patterns.editing import attribute
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.steps import Source, Step, elements
 

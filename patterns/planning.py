@@ -19,8 +19,8 @@ from onnxfuse.custom_ops.body import CPU, CUDA, Body, UnsupportedError
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns import catalog
 from onnxfuse.patterns.biases import MovedBias, move_biases
-from onnxfuse.patterns.cleanup.editor import Editor, Names, graphs_within, is_named, subgraphs
 from onnxfuse.patterns.cost import Costs
+from onnxfuse.patterns.editing import Editor, Names, graphs_within, is_named, subgraphs
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.growth import Group, Grower, Layout
 from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches

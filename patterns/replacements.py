@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.python_ops import PythonOp
-from onnxfuse.patterns.cleanup.editor import Editor, detach, hand_over, is_named, subgraphs
+from onnxfuse.patterns.editing import Editor, detach, hand_over, is_named, subgraphs
 from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches
 from onnxfuse.patterns.rewriting import drop_constants
 

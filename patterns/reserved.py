@@ -8,7 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import CPU
-from onnxfuse.patterns.cleanup.editor import attribute, is_op
+from onnxfuse.patterns.editing import attribute, is_op
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.matcher import Match
 from onnxfuse.patterns.steps import Kind, Step

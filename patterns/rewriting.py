@@ -15,7 +15,7 @@ from onnxfuse.custom_ops import functions
 from onnxfuse.custom_ops.body import Body, Call
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, FORMAT_VERSION, REPLACED_KEY
 from onnxfuse.patterns.attention import swap_attention
-from onnxfuse.patterns.cleanup.editor import detach, graphs_within, hand_over, is_op
+from onnxfuse.patterns.editing import detach, graphs_within, hand_over, is_op
 from onnxfuse.patterns.planning import GraphPlan, Region
 from onnxfuse.patterns.steps import Part, assemble_body
 

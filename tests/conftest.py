@@ -11,9 +11,9 @@ from emulation import emulated_gpus
 from hypothesis import settings
 from support import Runner
 
-from onnxfuse import providers
 from onnxfuse.custom_ops.cuda.gpus import these_gpus
 from onnxfuse.custom_ops.target import Target
+from onnxfuse.runtime import providers
 
 settings.register_profile("thorough", max_examples=7500)
 

@@ -9,16 +9,16 @@ from random_ops import MIXES, PRODUCTS
 from support import as_one_region
 
 import onnxfuse
-from onnxfuse import loading, saving
 from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.dtypes import FLOATS, DType
 from onnxfuse.custom_ops.functions import read_body
 from onnxfuse.custom_ops.lowering import lower
+from onnxfuse.files import loading, saving
+from onnxfuse.optimizing.reference import Reference, single_threaded
 from onnxfuse.patterns.facts import infer
 from onnxfuse.patterns.legality import check_views
 from onnxfuse.patterns.steps import read_step
-from onnxfuse.providers import CPU
-from onnxfuse.reference import Reference, single_threaded
+from onnxfuse.runtime.providers import CPU
 
 
 def whole_example(seed, **keywords):

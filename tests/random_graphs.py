@@ -16,8 +16,8 @@ from onnx import helper, numpy_helper
 
 from onnxfuse.custom_ops import table
 from onnxfuse.custom_ops.dtypes import FLOATS, HALVES, INTEGERS, DType
-from onnxfuse.providers import CPU
-from onnxfuse.reference import model_of, single_threaded
+from onnxfuse.optimizing.reference import model_of, single_threaded
+from onnxfuse.runtime.providers import CPU
 
 RUNS = range(3)
 ONE = (1, 1, 1)

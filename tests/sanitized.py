@@ -11,8 +11,8 @@ from emulation import EmulatedGpus, emulated_gpus
 from support import as_one_region, assert_close, normal, parse, truth
 
 import onnxfuse
-from onnxfuse import providers
 from onnxfuse.custom_ops.target import Target
+from onnxfuse.runtime import providers
 
 SHAPES = [(1, 1, 3), (2, 3, 8), (3, 37, 19), (1, 2, 2051)]
 CONSTANTS = """int64[1] last = {-1}, int64[1] first = {-9999}, int64[1] back = {-2},

@@ -9,10 +9,17 @@ import typer
 from support import normal, parse
 from typer.testing import CliRunner
 
-from onnxfuse import timing
-from onnxfuse.benchmarking import Benchmark, Measurement, Timing, bench, bound_runner, race
 from onnxfuse.commands.bench import bench as bench_command
 from onnxfuse.errors import InputError
+from onnxfuse.measuring import timing
+from onnxfuse.measuring.benchmarking import (
+    Benchmark,
+    Measurement,
+    Timing,
+    bench,
+    bound_runner,
+    race,
+)
 
 
 def block():

@@ -14,7 +14,8 @@ from blocks import convolution, encoder, fuse, residual, save_external
 from support import op_types
 
 import onnxfuse
-from onnxfuse import cli, diagnosis, providers
+from onnxfuse import cli, diagnosis
+from onnxfuse.runtime import providers
 
 
 @pytest.fixture

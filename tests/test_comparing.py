@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxfuse.comparing import compare
+from onnxfuse.measuring.comparing import compare
 
 NAN, INF = np.nan, np.inf
 

@@ -15,9 +15,10 @@ from support import assert_close, normal, op_types, parse, random_feeds, truth
 from typer.testing import CliRunner
 
 import onnxfuse
-from onnxfuse import plugins, providers
+from onnxfuse import plugins
 from onnxfuse.cli import app
 from onnxfuse.extending import Op, function
+from onnxfuse.runtime import providers
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 X = normal(5, 64)

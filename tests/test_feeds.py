@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from support import normal, parse, truth
 
-from onnxfuse import feeds
 from onnxfuse.errors import InputError
-from onnxfuse.loading import load
+from onnxfuse.files.loading import load
+from onnxfuse.measuring import feeds
 
 
 def first(model, inputs=None, **shapes):

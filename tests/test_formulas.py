@@ -3,9 +3,9 @@ import pytest
 from fused_text import fused
 from support import normal
 
-from onnxfuse.flattening import Bodies
-from onnxfuse.formulas import formula
-from onnxfuse.loading import load
+from onnxfuse.files.loading import load
+from onnxfuse.inspecting.flattening import Bodies
+from onnxfuse.inspecting.formulas import formula
 
 
 def formula_of(body, *arguments, outputs="r", **constants):

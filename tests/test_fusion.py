@@ -12,8 +12,8 @@ from blocks import chain, convolution, encoder, fuse, named, residual
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse import checking
 from onnxfuse.custom_ops.host.tables import MAX_RANK
+from onnxfuse.optimizing import checking
 from onnxfuse.patterns import catalog, growth
 
 BIAS = normal(64)

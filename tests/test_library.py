@@ -25,8 +25,8 @@ from onnxfuse.custom_ops.cuda.gpus import driver_version
 from onnxfuse.custom_ops.native import processors
 from onnxfuse.custom_ops.shared_library import build_variants, link_variants
 from onnxfuse.custom_ops.target import Target
-from onnxfuse.providers import CPU, CUDA, has_gpu
-from onnxfuse.registration import functions_of
+from onnxfuse.runtime.providers import CPU, CUDA, has_gpu
+from onnxfuse.runtime.registration import functions_of
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")

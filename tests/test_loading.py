@@ -10,10 +10,10 @@ import pytest
 from onnx import helper, numpy_helper
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
-from onnxfuse import structure
 from onnxfuse.errors import ModelError
-from onnxfuse.loading import load
-from onnxfuse.saving import to_proto
+from onnxfuse.files import structure
+from onnxfuse.files.loading import load
+from onnxfuse.files.saving import to_proto
 
 
 def linear():

@@ -5,9 +5,9 @@ import pytest
 from support import assert_close, normal, op_types, parse, truth
 
 import onnxfuse
-from onnxfuse import own_ops
 from onnxfuse.custom_ops import table
 from onnxfuse.extending import DType, cast, constant, function, where
+from onnxfuse.optimizing import own_ops
 
 X = normal(5, 37)
 SPECIAL = np.float32([0, 1e-20, -1e-6, 0.4, -0.6, 1, -1, 30, -200, 200, np.inf, -np.inf, np.nan])

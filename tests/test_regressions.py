@@ -6,13 +6,13 @@ import pytest
 from support import as_one_region, assert_close, normal, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse import loading
 from onnxfuse.custom_ops.body import Operand
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.functions import read_body
+from onnxfuse.files import loading
+from onnxfuse.optimizing.reference import Reference
+from onnxfuse.optimizing.trials import trials
 from onnxfuse.patterns.facts import infer
-from onnxfuse.reference import Reference
-from onnxfuse.trials import trials
 
 
 def test_clip_keeps_a_half_precision_type(runner):

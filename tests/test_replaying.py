@@ -8,7 +8,8 @@ import pytest
 from support import assert_close, normal, parse, truth
 
 import onnxfuse
-from onnxfuse import loading, replaying
+from onnxfuse.files import loading
+from onnxfuse.runtime import replaying
 
 BLOCK = """
     g (float[N,64] x) => (float[M,64] y) {

@@ -9,10 +9,10 @@ import onnxruntime as ort
 import pytest
 from support import assert_close, normal, parse
 
-from onnxfuse import saving
 from onnxfuse.errors import OutputError
-from onnxfuse.loading import load
-from onnxfuse.saving import check_writable, for_ort, save, to_proto
+from onnxfuse.files import saving
+from onnxfuse.files.loading import load
+from onnxfuse.files.saving import check_writable, for_ort, save, to_proto
 
 X = normal(2, 32)
 

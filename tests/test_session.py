@@ -18,10 +18,10 @@ from onnxruntime import InferenceSession as ImportedEarlier
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse import providers
 from onnxfuse.custom_ops.cuda.gpus import CudaError, Gpus
 from onnxfuse.custom_ops.target import Target
-from onnxfuse.providers import CPU, CUDA
+from onnxfuse.runtime import providers
+from onnxfuse.runtime.providers import CPU, CUDA
 
 MODEL, X = residual(), {"x": normal(96, 64)}
 REGIONS = ("BiasActivationAdd",)

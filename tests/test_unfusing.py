@@ -5,7 +5,7 @@ from fused_text import DOMAIN, fused
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse.saving import to_proto
+from onnxfuse.files.saving import to_proto
 
 TAIL = "Tail (a, b, c) => (r) { t = Add(a, b) u = Relu(t) r = Add(u, c) }"
 BLOCK = """g (float[2,3] x, float[3] bias, float[2,3] skip) => (float[2,3] z) {

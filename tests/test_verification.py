@@ -8,11 +8,12 @@ from support import normal, parse
 from typer.testing import CliRunner
 
 import onnxfuse
-from onnxfuse import running, structure
 from onnxfuse.commands.verify import verify as verify_command
 from onnxfuse.custom_ops import functions
 from onnxfuse.errors import InputError, ModelError
-from onnxfuse.verification import verify
+from onnxfuse.files import structure
+from onnxfuse.measuring import running
+from onnxfuse.measuring.verification import verify
 
 SHAPE = "float[N,16,32,32]"
 

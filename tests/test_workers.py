@@ -14,7 +14,7 @@ import pytest
 from support import as_one_region, assert_close, normal, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse.providers import CPU
+from onnxfuse.runtime.providers import CPU
 
 MODEL = parse("""
     block (float[N,8] x, float[8] bias, float[N,8] skip) => (float[N,8] y) {
@@ -128,7 +128,7 @@ def test_a_session_runs_in_a_worker(cpu, method):
 def test_eight_workers_fill_one_cold_cache(cpu, tmp_path):
     worker = """if True:
         import pathlib, pickle, sys
-        import onnxfuse.session, onnxfuse.custom_ops.library
+        import onnxfuse.runtime.session, onnxfuse.custom_ops.library
         onnxfuse.custom_ops.cache.folder = lambda: pathlib.Path(sys.argv[1])
         print(flush=True)
         session, feeds = pickle.load(sys.stdin.buffer)

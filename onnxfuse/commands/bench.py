@@ -26,7 +26,8 @@ def bench(
 ) -> None:
     """Time a model against its fused form, or against another model."""
     shapes = parse_shapes(shape)
-    from onnxfuse import benchmarking, plugins
+    from onnxfuse import plugins
+    from onnxfuse.measuring import benchmarking
 
     own = plugins.load(plugin or ())
     result = benchmarking.bench(

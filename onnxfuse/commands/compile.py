@@ -27,6 +27,6 @@ def compile(
     cc: Annotated[str, typer.Option(metavar="PROGRAM", help="The C compiler that links.")] = "cc",
 ) -> None:
     """Write a library that runs a fused model's kernels in C++, C#, Java or a server."""
-    from onnxfuse import compiling
+    from onnxfuse.runtime import compiling
 
     typer.echo(compiling.compile(model, output, cpu=cpu, cuda=cuda, cc=cc))

@@ -24,8 +24,9 @@ def diff(
     """Compare two models by structure. Exits with 0 if they are the same, and 1 if not."""
     from rich.console import Console
 
-    from onnxfuse import collector, diffing, saving
+    from onnxfuse import collector, diffing
     from onnxfuse.errors import OutputError
+    from onnxfuse.files import saving
 
     if html:
         saving.check_writable(html)

@@ -32,7 +32,7 @@ def explain(
     """Say why nodes are, or are not, fused on each provider."""
     if source and node is None:
         raise InputError("--source needs a node, a value or a region")
-    from onnxfuse import explaining
+    from onnxfuse.inspecting import explaining
 
     explanation = explaining.explain(
         model, node, only=split_names(only), skip=split_names(skip), keep=keep or ()
@@ -45,7 +45,7 @@ def explain(
 
 def patterns(as_json: Json = False) -> None:
     """List the patterns and stages that --only and --skip take."""
-    from onnxfuse.selection import descriptions
+    from onnxfuse.optimizing.selection import descriptions
 
     described = descriptions()
     if as_json:

@@ -35,7 +35,9 @@ def optimize(
 ) -> None:
     """Fuse a model, and check each new kernel."""
     shapes = parse_shapes(shape)
-    from onnxfuse import pipeline, plugins, saving
+    from onnxfuse import plugins
+    from onnxfuse.files import saving
+    from onnxfuse.optimizing import pipeline
 
     own = plugins.load(plugin or ())
     destination = output or model.parent / f"{model.stem}.fused.onnx"

@@ -11,7 +11,9 @@ def unfuse(
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the result.")],
 ) -> None:
     """Put back the nodes that fusion replaced, for tools that mishandle functions."""
-    from onnxfuse import errors, loading, saving, unfusing
+    from onnxfuse import errors
+    from onnxfuse.files import loading, saving
+    from onnxfuse.inspecting import unfusing
 
     saving.check_writable(output)
     plain = loading.load(model)

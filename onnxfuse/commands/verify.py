@@ -20,7 +20,8 @@ def verify(
 ) -> None:
     """Check that two models compute the same thing. Exits with 1 if they do not."""
     shapes = parse_shapes(shape)
-    from onnxfuse import plugins, verification
+    from onnxfuse import plugins
+    from onnxfuse.measuring import verification
 
     result = verification.verify(
         a,

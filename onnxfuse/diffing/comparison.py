@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from onnxfuse import collector, loading, progress, weights
+from onnxfuse import collector, progress
 from onnxfuse.custom_ops.functions import PROVIDERS_KEY, is_fused_domain
 from onnxfuse.diffing.edits import interface_edits, node_edits
 from onnxfuse.diffing.flow import FUNCTION, Flow, Item, Link, read_flow
 from onnxfuse.diffing.matching import match
 from onnxfuse.diffing.result import Change, Diff, ModelSummary, Node, Region, Site
 from onnxfuse.diffing.weights import Weight, weigh
-from onnxfuse.formulas import formula
-from onnxfuse.unfusing import Inlined, unfuse, unfuse_in_place
+from onnxfuse.files import loading, weights
+from onnxfuse.inspecting.formulas import formula
+from onnxfuse.inspecting.unfusing import Inlined, unfuse, unfuse_in_place
 
 if TYPE_CHECKING:
     from onnxfuse.patterns.facts import Facts

@@ -16,8 +16,8 @@ import onnx_ir as ir
 
 from onnxfuse.diffing.attributes import defaults_of, settings_of
 from onnxfuse.diffing.weights import Weight, weigh
-from onnxfuse.formulas import constant
-from onnxfuse.unfusing import subgraphs
+from onnxfuse.inspecting.formulas import constant
+from onnxfuse.patterns.editing import named_subgraphs
 
 INPUT, OUTPUT, PORT, FUNCTION, CALL = "<input>", "<output>", "<port>", "<function>", "<call>"
 ANY_SLOT = -1
@@ -126,7 +126,7 @@ class _Reader:
             commutes = node.op_type in _COMMUTATIVE and not node.domain
             inputs = [(i, value) for i, value in enumerate(node.inputs) if value is not None]
             self.reads += [(item, ANY_SLOT if commutes else i, value) for i, value in inputs]
-            for name, inner in subgraphs(node):
+            for name, inner in named_subgraphs(node):
                 place = f"{scope}{' > ' if scope else ''}{node.name or node.op_type}.{name}"
                 port = self.read_inner(item, name, inner, (*path, name), place, opsets)
                 self.reads += [(port, i, value) for i, value in inputs if constant(value) is None]

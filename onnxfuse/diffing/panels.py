@@ -17,8 +17,8 @@ from onnxfuse.diffing.pictures import Pictures
 from onnxfuse.diffing.result import Diff, Region
 from onnxfuse.diffing.wording import listings, plural
 from onnxfuse.errors import OnnxFuseError
-from onnxfuse.explaining import explain
-from onnxfuse.unfusing import Inlined
+from onnxfuse.inspecting.explaining import explain
+from onnxfuse.inspecting.unfusing import Inlined
 
 # These bound the time to write the page and to open it. --json has everything.
 _MOST_DRAWN = 200

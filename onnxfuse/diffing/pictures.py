@@ -13,12 +13,12 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.functions import PROVIDERS_KEY
 from onnxfuse.diffing.drawing import Box, draw
 from onnxfuse.diffing.markup import Markup
-from onnxfuse.formulas import constant, formula, literal, type_name
+from onnxfuse.inspecting.formulas import constant, formula, literal, type_name
 from onnxfuse.patterns.facts import Dim, infer
 
 if TYPE_CHECKING:
     from onnxfuse.diffing.comparison import Side
-    from onnxfuse.unfusing import Inlined
+    from onnxfuse.inspecting.unfusing import Inlined
 
 _MOST_READERS = 3
 _LONGEST_DIMENSION = 15

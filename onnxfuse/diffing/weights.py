@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxfuse.formulas import type_name
-from onnxfuse.weights import StoredTensor
+from onnxfuse.files.weights import StoredTensor
+from onnxfuse.inspecting.formulas import type_name
 
 _CHUNK = 1 << 20
 _MOST_ITEMS_SHOWN = 8

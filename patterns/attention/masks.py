@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.patterns.attention.recipe import MaskStep
-from onnxfuse.patterns.cleanup.editor import Editor
+from onnxfuse.patterns.editing import Editor
 from onnxfuse.patterns.facts.dims import Shape
 
 MAX_DEPTH = 8  # Nodes followed back from a mask.

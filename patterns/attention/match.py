@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxfuse.patterns.attention.masks import is_finite, joint_axes
 from onnxfuse.patterns.attention.recipe import MaskStep, Operand, Recipe
-from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_quantized
+from onnxfuse.patterns.editing import Editor, attribute, is_quantized
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.facts.dims import Shape, divide_exactly
 

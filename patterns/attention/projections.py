@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.patterns.cleanup.editor import Editor, detach
+from onnxfuse.patterns.editing import Editor, detach
 from onnxfuse.patterns.facts.info import read
 
 MAX_DISTANCE = 48  # Nodes searched before an operand: a norm, a rotation, a cache and its repeat.

@@ -12,7 +12,8 @@ from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_
 from onnxfuse.patterns.attention.match import Match, find_attention
 from onnxfuse.patterns.attention.projections import merge_projections
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY
-from onnxfuse.patterns.cleanup.editor import (
+from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
+from onnxfuse.patterns.editing import (
     Editor,
     Names,
     detach,
@@ -20,7 +21,6 @@ from onnxfuse.patterns.cleanup.editor import (
     graphs_within,
     is_op,
 )
-from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
 from onnxfuse.patterns.facts import Facts, infer
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.

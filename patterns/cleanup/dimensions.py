@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.patterns.cleanup.duplicates import identity
-from onnxfuse.patterns.cleanup.editor import Editor
 from onnxfuse.patterns.cleanup.no_ops import BROADCASTING
+from onnxfuse.patterns.editing import Editor
 from onnxfuse.patterns.facts.dims import Dim, Polynomial, Shape, terms_of
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.patterns.cleanup.editor import Editor, attribute
+from onnxfuse.patterns.editing import Editor, attribute
 from onnxfuse.patterns.facts.info import MAX_ITEMS
 
 # The constant that leaves the other operand as it is, and the positions it may have.

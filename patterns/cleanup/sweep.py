@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfuse.patterns.cleanup import no_ops, views
 from onnxfuse.patterns.cleanup.dimensions import Dimensions
 from onnxfuse.patterns.cleanup.duplicates import identity
-from onnxfuse.patterns.cleanup.editor import (
+from onnxfuse.patterns.editing import (
     Editor,
     Names,
     attribute,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxfuse.patterns.cleanup.editor import Editor, attribute, is_quantized
+from onnxfuse.patterns.editing import Editor, attribute, is_quantized
 from onnxfuse.patterns.facts.dims import Dim, Shape, low, product
 
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")

@@ -1,0 +1,1 @@
+"""Reading fused models back: `explain`, `unfuse`, and regions as formulas."""

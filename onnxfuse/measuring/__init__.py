@@ -1,0 +1,1 @@
+"""`verify` and `bench`: running whole models, to compare their results and their times."""

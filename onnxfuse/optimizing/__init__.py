@@ -1,0 +1,1 @@
+"""`optimize`: the pipeline, the check of each kernel, and the report."""

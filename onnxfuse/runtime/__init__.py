@@ -1,0 +1,1 @@
+"""Running fused models: sessions, providers, registration and compiled libraries."""

@@ -1,0 +1,93 @@
+"""Gives a model's attention functions ONNX Runtime's own op as their body, while it loads."""
+
+from __future__ import annotations
+
+import contextlib
+import marshal
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxfuse import patterns
+from onnxfuse.custom_ops import cache
+from onnxfuse.custom_ops.body import CUDA
+from onnxfuse.files import wire
+
+_MARK = b"onnxfuse.attention"
+
+
+class Swap(NamedTuple):
+    """What changes in a model."""
+
+    functions: bytes = b""
+    """The model's new functions and operator set imports, or nothing if they stay."""
+    idle: tuple[str, ...] = ()
+    """The regions inside the bodies that are replaced."""
+
+
+def swap_for(functions: bytes, provider: str) -> Swap:
+    """The swap for what `wire.functions_only` returned."""
+    if provider != CUDA or _MARK not in functions:
+        return Swap()
+    code = cache.version_of(Path(patterns.__file__).parent / "attention")
+    entry = cache.remember((code, functions), lambda: marshal.dumps(tuple(_swap(functions))))
+    return Swap(*marshal.loads(entry))
+
+
+def _swap(functions: bytes) -> Swap:
+    import onnx
+
+    from onnxfuse.custom_ops.functions import domain_for, is_fused_domain
+    from onnxfuse.patterns.attention import swap_attention
+
+    model = onnx.load_from_string(functions)
+    ours = [function for function in model.functions if is_fused_domain(function.domain)]
+    if {function.domain for function in ours} != {domain_for(ours)}:
+        return Swap()  # Somebody has edited a body, and means it.
+    idle, busy, has_changed = set[str](), set[str](), False
+    for function in ours:
+        called = {node.op_type for node in function.node if node.domain == function.domain}
+        swapped = swap_attention(function)
+        (busy if swapped is None else idle).update(called)
+        if swapped is not None and swapped.node != function.node:
+            function.CopyFrom(swapped)
+            has_changed = True
+    if all(entry.domain != "com.microsoft" for entry in model.opset_import):
+        model.opset_import.add(domain="com.microsoft", version=1)
+    return Swap(model.SerializeToString(), tuple(sorted(idle - busy))) if has_changed else Swap()
+
+
+def can_swap(model: str | bytes) -> bool:
+    """Whether a changed copy of a model could still reach its weights."""
+    if isinstance(model, bytes):
+        return True
+    # The weights of a link, as in the Hugging Face cache, may lie only beside its target.
+    if os.access(Path(model).parent, os.W_OK) and not os.path.islink(model):
+        return True
+    with wire.contents_of(model) as data:
+        return not wire.may_have_external_data(data)
+
+
+@contextlib.contextmanager
+def swapped(model: str | bytes, swap: Swap) -> Iterator[str | bytes]:
+    """A model with a swap made, for as long as it takes to load.
+
+    It is bytes, unless its weights are in other files: ONNX Runtime looks beside the model.
+    """
+    if not swap.functions:
+        yield model
+        return
+    with wire.contents_of(model) as data:
+        changed = wire.with_functions(data, swap.functions)
+    if isinstance(model, bytes) or not wire.may_have_external_data(changed):
+        yield changed
+        return
+    descriptor, path = tempfile.mkstemp(".onnx", ".onnxfuse-", Path(model).parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(changed)
+        yield path
+    finally:
+        os.unlink(path)
