@@ -362,3 +362,19 @@ def test_io_binding_on_the_device_and_a_users_stream(gpu, fused, has_stream):
     stream.synchronize()
     assert session.regions == REGIONS
     assert_close([y.get()], truth(MODEL, X))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (
+            ([providers.CUDA, providers.CPU], None),
+            ([(providers.CUDA, {"a": "1"}), providers.CPU], None),
+        ),
+        (([(providers.CUDA, {"a": "2"})], None), ([(providers.CUDA, {"a": "2"})], None)),
+        (([providers.CUDA], [{"b": "2"}]), ([providers.CUDA], [{"a": "1", "b": "2"}])),
+        (([providers.CPU], None), ([providers.CPU], None)),
+    ],
+)
+def test_a_default_for_cuda_yields_to_the_users_option(given, expected):
+    assert providers.with_cuda_option(*given, "a", "1") == expected

@@ -102,6 +102,16 @@ def names_of(providers: Providers) -> list[str]:
     return [name for name in names if name not in _TAKES_NO_NODES]
 
 
+def with_cuda_option(providers: Any, options: Any, key: str, value: str) -> tuple[Any, Any]:
+    """A session's `providers` and `provider_options`, with a default for one option of CUDA's."""
+    first, *others = providers
+    name, given = (first, options[0] if options else {}) if isinstance(first, str) else first
+    if name != CUDA:
+        return providers, options
+    merged = {key: value, **given}
+    return (providers, [merged, *options[1:]]) if options else ([(name, merged), *others], None)
+
+
 def target_for(providers: Providers) -> Target | None:
     """What to compile for, or None if the first provider is one that we have no kernels for."""
     first = next(iter(names_of(providers)), CPU)

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime as ort
 
+from onnxfuse.runtime.providers import with_cuda_option
+
 if TYPE_CHECKING:
     import onnx_ir as ir
 
@@ -75,14 +77,8 @@ def load_capturing(
     """Loads a model so that it can be captured, or says why ONNX Runtime will not."""
     if tuple(map(int, ort.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
         return "it needs ONNX Runtime {}.{} or later".format(*_OLDEST_RUNTIME)
-    first, given = (providers[0], dict(options[0]) if options else {})
-    name, given = (first, given) if isinstance(first, str) else (first[0], dict(first[1]))
-    given["enable_cuda_graph"] = "1"
     try:
-        if options:
-            load(providers, [given, *options[1:]], *more)
-        else:
-            load([(name, given), *providers[1:]], None, *more)
+        load(*with_cuda_option(providers, options, "enable_cuda_graph", "1"), *more)
     except Exception as error:  # ONNX Runtime's exceptions have no common base
         if "graph capture" not in str(error):
             raise

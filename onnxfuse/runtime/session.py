@@ -122,6 +122,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         swap = swap if swap.functions and swapping.can_swap(self._model) else swapping.Swap()
         register_ops(self._options, self._ops)
         self.regions = register_functions(self._options, self._functions, chosen, swap.idle)
+        if swap.has_float16:
+            providers, provider_options = choice.with_cuda_option(
+                providers, provider_options, *swapping.WITHOUT_CUDNN
+            )
         load = super()._create_inference_session
         with swapping.swapped(self._model, swap) as model, self._loading(model):
             obstacle = self._obstacle_to_graphs(chosen) or replaying.load_capturing(

@@ -16,6 +16,9 @@ from onnxfuse.custom_ops.body import CUDA
 from onnxfuse.files import wire
 
 _MARK = b"onnxfuse.attention"
+WITHOUT_CUDNN = "sdpa_kernel", str(1 | 2 | 16)
+"""CUDA's option for flash, memory-efficient or plain attention. For float16 ONNX Runtime would
+rather use cuDNN's, which builds a plan for each new shape."""
 
 
 class Swap(NamedTuple):
@@ -25,13 +28,14 @@ class Swap(NamedTuple):
     """The model's new functions and operator set imports, or nothing if they stay."""
     idle: tuple[str, ...] = ()
     """The regions inside the bodies that are replaced."""
+    has_float16: bool = False
 
 
 def swap_for(functions: bytes, provider: str) -> Swap:
     """The swap for what `wire.functions_only` returned."""
     if provider != CUDA or _MARK not in functions:
         return Swap()
-    code = cache.version_of(Path(patterns.__file__).parent / "attention")
+    code = cache.version_of(Path(patterns.__file__).parent / "attention"), Swap._fields
     entry = cache.remember((code, functions), lambda: marshal.dumps(tuple(_swap(functions))))
     return Swap(*marshal.loads(entry))
 
@@ -39,24 +43,27 @@ def swap_for(functions: bytes, provider: str) -> Swap:
 def _swap(functions: bytes) -> Swap:
     import onnx
 
-    from onnxfuse.custom_ops.functions import domain_for, is_fused_domain
+    from onnxfuse.custom_ops.functions import domain_for, is_fused_domain, metadata_of
     from onnxfuse.patterns.attention import swap_attention
+    from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
 
     model = onnx.load_from_string(functions)
     ours = [function for function in model.functions if is_fused_domain(function.domain)]
     if {function.domain for function in ours} != {domain_for(ours)}:
         return Swap()  # Somebody has edited a body, and means it.
-    idle, busy, has_changed = set[str](), set[str](), False
+    idle, busy, changed = set[str](), set[str](), set[str]()
     for function in ours:
         called = {node.op_type for node in function.node if node.domain == function.domain}
         swapped = swap_attention(function)
         (busy if swapped is None else idle).update(called)
         if swapped is not None and swapped.node != function.node:
             function.CopyFrom(swapped)
-            has_changed = True
+            changed.add(Recipe.from_json(metadata_of(function)[ATTENTION_KEY]).dtype)
     if all(entry.domain != "com.microsoft" for entry in model.opset_import):
         model.opset_import.add(domain="com.microsoft", version=1)
-    return Swap(model.SerializeToString(), tuple(sorted(idle - busy))) if has_changed else Swap()
+    if not changed:
+        return Swap()
+    return Swap(model.SerializeToString(), tuple(sorted(idle - busy)), "float16" in changed)
 
 
 def can_swap(model: str | bytes) -> bool:
