@@ -225,3 +225,8 @@ def test_help_imports_nothing_heavy():
 
 def test_version(run):
     assert run("--version").out == f"onnxfuse {onnxfuse.__version__}\n"
+
+
+def test_a_form_that_would_lose_the_kernels_is_refused(run):
+    assert_refused(run("optimize", "model.onnx", "-o", "fused.onnxtxt"), "fused.onnxtxt")
+    assert not Path("fused.onnxtxt").exists()

@@ -46,11 +46,14 @@ def refusal(source):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["a b é 模型.onnx", "m.json", "m.textproto", "m.onnxtxt"])
+@pytest.mark.parametrize(
+    "name", ["a b é 模型.onnx", "m.json", "m.textproto", "m.onnxtxt", "M.ONNXTXT"]
+)
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
 def test_every_form_of_file_loads(tmp_path, name):
     model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
-    onnx.save(model, tmp_path / name)
+    onnx.save(model, tmp_path / name.lower())
+    (tmp_path / name.lower()).rename(tmp_path / name)
 
     assert to_proto(load(tmp_path / name)).graph.output == model.graph.output
 

@@ -66,7 +66,10 @@ def name_of(source: object) -> str:
 
 def format_of(path: Path) -> str:
     """onnx's name for the form that `path`'s extension stands for."""
-    return onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
+    return (
+        onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+        or "protobuf"
+    )
 
 
 def _load(source: Source) -> ir.Model:
@@ -147,7 +150,9 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
             raise ModelError(f"nests subgraphs more than {limit} deep") from error
         raise ModelError("is truncated, damaged or not an ONNX model") from error
     except Exception as error:  # Each text parser has exceptions of its own.
-        raise ModelError(f"is not a model in ONNX's {form} form: {str(error)[:200]}") from error
+        cause = error.args[0] if error.args else error  # onnx's own parser gives bytes
+        text = cause.decode(errors="replace") if isinstance(cause, bytes) else str(error)
+        raise ModelError(f"is not a model in ONNX's {form} form: {text[:200]}") from error
 
 
 def _copy(model: ir.Model) -> ir.Model:

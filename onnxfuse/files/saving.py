@@ -37,6 +37,10 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, external: bool | None
         OutputError: The files cannot be written. Nothing has been replaced.
     """
     check_writable(path)
+    if format_of(Path(path)) == "onnxtxt" and any(
+        f.metadata_props for f in model.functions.values()
+    ):
+        raise OutputError(f"{path}: this form drops the metadata of functions; save it as .onnx")
     target = _entry(Path(path))
     with _reporting(path), progress.stage("Writing the model"), _Drafts(target.parent) as drafts:
         proto, slots = protos.skeleton(model)
