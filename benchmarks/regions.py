@@ -56,6 +56,8 @@ def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timi
     size = sum(array.nbytes for array in (*arrays.values(), *outputs))
     is_chain = outputs[0].shape == block.shapes["x"] and len(block.nodes.split("=")) > 2
     count = 16 if size < LARGE or (on_gpu and is_chain) else 4
+    if block.group == "quantized":  # copies would share a DequantizeLinear, which ORT cannot fuse
+        count = 1
     runners = {"copy": copier(size, on_gpu, threads, count)}
     for name, model, kind in (("ort", original, ort), ("ours", fused, onnxfuse)):
         many = repeated(model, count, is_chain).SerializeToString()

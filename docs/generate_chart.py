@@ -32,7 +32,8 @@ def chart() -> str:
         'font-family="system-ui, sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
         '<text x="16" y="24" font-weight="600">Speed-up over ONNX Runtime, on two CPU cores: '
-        '<tspan fill="#0969da">one region</tspan>, <tspan fill="#1a7f37">whole models</tspan></text>',
+        '<tspan fill="#0969da">one region</tspan>, '
+        '<tspan fill="#1a7f37">whole models</tspan></text>',
     ]
     for power in range(5):
         x = LEFT + DOUBLING * power

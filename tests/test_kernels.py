@@ -1,8 +1,14 @@
 """Kernels and the host function, on graphs that are made one region without asking the planner."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 from support import as_one_region, normal, parse, truth
+
+from onnxfuse.custom_ops.native.machine import Processor, this_processor
+from onnxfuse.custom_ops.target import Target
+from onnxfuse.runtime import providers
 
 
 def ints(*items):
@@ -297,3 +303,23 @@ def test_strides_past_32_bits(runner):
 
     for outputs, text in (("y", body.rpartition("\n")[0]), ("y, z", body)):
         check(runner, region(text, "x", outputs, zero=ints(0), few=ints(8), one=ints(1)), [x])
+
+
+class Widest(Processor):
+    """This processor, with the kernels' vectors as wide as for AVX-512."""
+
+    def has(self, feature):
+        return feature == "avx512f" or super().has(feature)
+
+
+def test_the_widest_vectors(cpu, monkeypatch):
+    target = Target(processor=Widest(*astuple(this_processor())))
+    monkeypatch.setattr(providers, "target_for", lambda _: target)
+
+    test_one_kernel_serves_every_broadcast(cpu, "float16", "f2")
+    test_one_kernel_serves_every_broadcast(cpu, "double", "f8")
+    test_types_of_every_width_share_a_kernel(cpu)
+    test_rotary_embedding(cpu)
+    test_transposes_on_either_side(cpu, "float", "f4")
+    test_scale_mask_and_softmax(cpu)
+    test_reductions(cpu, "Max")

@@ -1,6 +1,7 @@
 import _thread
 import gc
 import pickle
+import signal
 import subprocess
 import sys
 import textwrap
@@ -216,7 +217,11 @@ def test_an_exception_fails_only_that_run(device):
     np.testing.assert_array_equal(run(session)[0], -X)
 
 
-def test_an_interrupt_still_arrives(cpu):
+def test_an_interrupt_still_arrives(cpu, request):
+    # A job in the background starts with interrupts ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def slow(x):
         _thread.interrupt_main()
         time.sleep(0.01)

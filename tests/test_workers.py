@@ -88,7 +88,9 @@ def test_providers_that_were_left_open_are_chosen_on_arrival(monkeypatch):
     session.set_providers([CPU])
     pinned = pickle.dumps(session)
     choices = []
-    monkeypatch.setattr("onnxfuse.providers.resolve", lambda name: choices.append(name) or [CPU])
+    monkeypatch.setattr(
+        "onnxfuse.runtime.providers.resolve", lambda name: choices.append(name) or [CPU]
+    )
 
     pickle.loads(pinned)
     assert choices == []
