@@ -410,10 +410,11 @@ def _combine(expr: Expr) -> Expr:
     """Replaces a pair of operations by a form that is cheaper and at least as accurate."""
     inner = _argument_of("tanh", expr)
     if inner is not None and (x := _argument_of("softplus", inner)) is not None:
-        # Mish's gate needs one exponential. It is exactly 1 long before the clamp.
-        e = function("exp", minimum(x, 21))
+        # Mish's gate needs one exponential. Far out it must be exactly 1, which a GPU's quick
+        # quotient of two equal numbers need not be.
+        e = function("exp", x)
         n = fma(e, e, e + e)
-        return _quotient(n, n + 2)
+        return where(x > 21, 1, _quotient(n, n + 2))
     if expr.primitive == "add" and expr.dtype is DType.float32:
         for one, other in (expr.operands, expr.operands[::-1]):
             if one.value == 1 and (x := _argument_of("erf", other)) is not None:

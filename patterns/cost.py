@@ -2,7 +2,8 @@
 
 A time is a launch, plus bytes over bandwidth, plus instructions over throughput, on the plausible
 shapes that `Facts.example` gives. Only ratios matter, and no figure is read from the machine that
-optimizes, so a model fuses alike everywhere. `benchmarks/costs.py` measures every constant here.
+optimizes, so a model fuses alike everywhere. `benchmarks/costs.py` measures those four rates and
+the slowness of activations: they are from an AMD EPYC and an NVIDIA H200. The rest are estimates.
 """
 
 from __future__ import annotations
@@ -59,10 +60,10 @@ MACHINES = {
         widens_float16=True,
     ),
     CUDA: Machine(
-        launch=4.0,
-        alias=1.0,
-        bytes_per_us=3e6,
-        instructions_per_us=25e6,
+        launch=4.7,
+        alias=0.44,
+        bytes_per_us=4.1e6,
+        instructions_per_us=68e6,
         slowness=_each("Mish Swish Celu InstanceNormalization GroupNormalization", 2),
         turned_rows=4,
     ),

@@ -15,7 +15,7 @@ from properties import (
 )
 
 # Each emulated kernel takes a run of the C++ compiler.
-SHARES = {"cpu": 1, "emulated": 0.2, "gpu": 0.1}
+SHARES = {"cpu": 1, "emulated": 0.2, "gpu": 0.2}
 
 
 def rate(check, share):

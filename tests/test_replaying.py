@@ -72,7 +72,8 @@ def test_the_number_of_graphs_is_bounded(gpu):
 def test_ops_that_stage_arguments_on_the_host_survive_other_shapes(gpu, tail):
     shapes = {"deep": [-1, 1, 8, 8], "flat": [-1, 64], "sizes": [10, 20, 34]}
     weights = {"w": normal(2, 64), "square": normal(64, 64) / 8, "filters": normal(4, 1, 3, 3) / 4}
-    model = block(tail, stack=np.eye(8, dtype="f4") * normal(3, 1, 1), **weights, **shapes)
+    # With as many matrices as `x` has rows, ONNX Runtime's CUDA MatMul fails to broadcast them.
+    model = block(tail, stack=np.eye(8, dtype="f4") * normal(5, 1, 1), **weights, **shapes)
     session = gpu.session(onnxfuse.optimize(model, skip=["views"]), cuda_graphs=True)
 
     assert_runs(session, model, [3, 3, 3, 900, 900, 900, 3, 11, 900, 3])

@@ -76,6 +76,7 @@ def kernel_source(kernel: Kernel) -> str:
     kernel = kernel.for_provider(CUDA)
     if kernel.reductions:
         lines = _Writer(kernel, _Variant("held", "LANES", "PLACES")).held_rows()
+        lines += _Writer(kernel, _Variant("held_elements", "1", "HELD")).held_rows()
         lines += _Writer(kernel, _Variant("vectors", "LANES", "STREAMED")).streamed_rows()
         lines += _Writer(kernel, _Variant("elements", "1", "PLACES", "long long")).streamed_rows()
     else:
@@ -90,7 +91,7 @@ def _enumeration(constants: dict[str, int]) -> str:
 
 @functools.cache
 def _prelude() -> str:
-    shared = "THREADS ROW_THREADS PLACES STREAMED TILE"
+    shared = "THREADS ROW_THREADS PLACES HELD STREAMED TILE"
     constants = {name: getattr(launches, name) for name in shared.split()}
     lines = [_enumeration(constants), _enumeration({mode.name: mode.value for mode in Mode})]
     for struct in (Box, Strided):

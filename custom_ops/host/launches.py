@@ -25,11 +25,13 @@ from onnxfuse.custom_ops.native.language import (
 REACH = 1 << 28
 """With six loops of this many bytes, a kernel's offsets still fit in 32 bits."""
 LONGEST_ROW = (1 << 31) - (1 << 20)
-VECTORS, ELEMENTS, HELD_ROWS = 0, 1, 2
-"""A region's kernels. The one for single elements serves what 16-byte accesses cannot."""
+VECTORS, ELEMENTS, HELD_ROWS, HELD_ELEMENTS = 0, 1, 2, 3
+"""A region's kernels. Those for single elements serve what 16-byte accesses cannot."""
 THREADS, ROW_THREADS = 256, 512
 PLACES = 4
 """The elements, or the vectors of a held row, that one thread has in flight."""
+HELD = 8
+"""The same for the elements of a held row that vectors do not fit."""
 STREAMED = 2
 """The same for the vectors of a row that is too long to hold."""
 TILE = 32
@@ -101,8 +103,9 @@ def load_image(driver: Driver, program: Program, ordinal: int, queue: Queue) -> 
     queue.driver, queue.image = driver, image
     if not image.kernels[VECTORS]:
         error = int32(call(driver.load_library, words, image.code, 0, 0, 0, 0, 0, 0))
-        for kernel in range(HELD_ROWS if program.reduction_count else ELEMENTS, -1, -1):
+        for kernel in range(HELD_ELEMENTS if program.reduction_count else ELEMENTS, -1, -1):
             name = b"held" if kernel == HELD_ROWS else b"elements" if kernel else b"vectors"
+            name = b"held_elements" if kernel == HELD_ELEMENTS else name
             place = view(int, image.kernels) + 8 * kernel
             error = error or int32(call(driver.get_kernel, place, words[0], name))
     return error_name(driver, error) if error else view(bytes, 0)
@@ -188,10 +191,9 @@ def choose_modes(program: Program, box: Box) -> bool:
         box.divisor[loop] = divisor(box.extent[loop])
     for number in range(program.load_count + program.store_count):
         port, size = ports_of(box)[number], program.ports[number].size
-        bits, reach = port.address, 0
+        bits = port.address
         for loop in range(box.rank):
             bits |= port.stride[loop] if loop and box.extent[loop] > 1 else 0
-            reach += abs(port.stride[loop]) * (box.extent[loop] - 1)
         if not port.address or program.ports[number].site == NONE:
             port.mode = Mode.UNUSED
         elif port.stride[0] == size and bits & min(size * lanes, 16) - 1 == 0:
@@ -200,8 +202,19 @@ def choose_modes(program: Program, box: Box) -> bool:
             port.mode = Mode.SPLAT
         else:
             port.mode = Mode.EACH
-        has_vectors = has_vectors and port.mode != Mode.EACH and reach >> 31 == 0
-    return has_vectors
+        has_vectors = has_vectors and port.mode != Mode.EACH
+    return has_vectors and is_near(program, box)
+
+
+def is_near(program: Program, box: Box) -> bool:
+    """Whether all of a box's offsets fit in 32 bits."""
+    for number in range(program.load_count + program.store_count):
+        reach = 0
+        for loop in range(box.rank):
+            reach += abs(ports_of(box)[number].stride[loop]) * (box.extent[loop] - 1)
+        if reach >> 31:
+            return False
+    return True
 
 
 def launch_rows(run: Run, box: Box) -> None:
@@ -214,11 +227,17 @@ def launch_rows(run: Run, box: Box) -> None:
     kernel, in_flight = VECTORS if has_vectors else ELEMENTS, STREAMED if has_vectors else PLACES
     if has_vectors and box.row_rank == 1 and places <= PLACES * ROW_THREADS:
         kernel, in_flight = HELD_ROWS, PLACES
+    elif box.row_rank == 1 and box.length <= HELD * ROW_THREADS and is_near(run.program, box):
+        kernel, in_flight = HELD_ELEMENTS, HELD
     box.row_shift, box.splits, box.phase, threads = 0, 1, ALL_PHASES, 1
     while threads < min(places, ROW_THREADS):
         # Fewer threads spend less on combining, once they read whole lines and fill the GPU.
-        is_enough = threads * PLACES >= places if kernel == HELD_ROWS else threads * 16 >= places
-        if is_enough and threads >= (8 if has_vectors else 32) and threads * box.count >= FULL_GRID:
+        is_enough = threads * (in_flight if kernel >= HELD_ROWS else 16) >= places
+        if (
+            is_enough
+            and threads >= (32 if kernel == ELEMENTS else 8)
+            and threads * box.count >= FULL_GRID
+        ):
             break
         threads *= 2
         box.row_shift += 1

@@ -107,7 +107,7 @@ class Image(Struct):
     is_portable: bool
     """Whether it also serves later major versions, as PTX does."""
     code: bytes
-    kernels: list[int] = inline(3)
+    kernels: list[int] = inline(4)
 
 
 class Program(Struct):

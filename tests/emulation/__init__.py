@@ -43,7 +43,7 @@ class EmulatedGpus(Gpus):
     def compile(self, source, capability, *, as_ptx=False):
         entries = "".join(
             f"ENTRY({name})\n"
-            for name in ("vectors", "elements", "held")
+            for name in ("vectors", "elements", "held", "held_elements")
             if f"{name}(const" in source
         )
         return build(f'#include "cuda.h"\n{source}\n{entries}', *self.flags).encode()
