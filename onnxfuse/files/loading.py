@@ -150,8 +150,8 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
             raise ModelError(f"nests subgraphs more than {limit} deep") from error
         raise ModelError("is truncated, damaged or not an ONNX model") from error
     except Exception as error:  # Each text parser has exceptions of its own.
-        cause = error.args[0] if error.args else error  # onnx's own parser gives bytes
-        text = cause.decode(errors="replace") if isinstance(cause, bytes) else str(error)
+        said = error.args[0] if error.args else error  # onnx's own parser gives bytes
+        text = said.decode(errors="replace") if isinstance(said, bytes) else str(error)
         raise ModelError(f"is not a model in ONNX's {form} form: {text[:200]}") from error
 
 
