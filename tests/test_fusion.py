@@ -282,6 +282,29 @@ def test_an_input_buffer_is_reused_only_after_its_last_reader(runner, is_read_la
     assert_close(list(feeds.values()), list(random_feeds(model, N=2).values()))
 
 
+@pytest.mark.parametrize(("other", "is_reused"), [("x", True), ("p", False)])
+def test_a_region_writes_over_an_input_that_is_no_longer_needed(cpu, other, is_reused):
+    addresses = []
+
+    @onnxfuse.custom_op("my", "Look", shape="x")
+    def look(x, *, out):
+        addresses.extend([x.ctypes.data, out.ctypes.data])
+        out[...] = x
+
+    body = f"p = my.Look(x) {chain('p', 'a')} q = my.Look(a) y = Sub(q, {other})"
+    # ONNX Runtime reuses a buffer only where it knows both shapes.
+    text = f"g (float[3,64] x) => (float[3,64] y) <float[3,64] p, float[3,64] a> {{ {body} }}"
+    fused = fuse(parse(text, domains=["my"], bias=BIAS), custom_ops=[look])
+    session, x = cpu.session(fused, custom_ops=[look]), normal(3, 64)
+
+    (y,) = session.run(None, {"x": x})
+
+    _, before, after, _ = addresses
+    assert onnxfuse.running_regions(session) == ("BiasActivationAdd",)
+    assert (before == after) == is_reused
+    assert_close([y], [np.maximum(x + BIAS, 0)])
+
+
 def test_a_region_is_checked_by_default():
     report = onnxfuse.optimize(residual()).report
     assert "cpu" in report.checked_on
