@@ -31,6 +31,7 @@ def main() -> None:
         ("Shapes that never repeat", "new_shapes", shared),
         ("Whole models", "models", [*shared, "--peers", *given.models]),
         ("Start-up", "start_up", [*shared, *given.models]),
+        ("Very large models", "large_models", []),
         ("Arrays", "arrays", shared),
         ("Python ops", "python_ops", shared),
         ("A compiled library", "library", shared),

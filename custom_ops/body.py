@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from onnxfuse.custom_ops.dtypes import DType
 
@@ -25,8 +25,7 @@ class Role(enum.StrEnum):
     """Integers that decide shapes, such as a Reshape's target. They stay in host memory."""
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """One input of a body."""
 
     dtype: DType
@@ -45,8 +44,7 @@ class Literal:
 Attribute: TypeAlias = "int | float | str | tuple[int, ...] | tuple[float, ...] | Literal"
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One node. Values are numbered: the body's inputs first, then each call's outputs in turn.
 
     A constant is a call of `Constant` whose `value` attribute is a `Literal`.
@@ -59,8 +57,7 @@ class Call:
     domain: str = ""
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(NamedTuple):
     """The nodes of a region, in the standard operator set of version `opset`."""
 
     inputs: tuple[Operand, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from onnxfuse.custom_ops import terms
@@ -70,7 +70,7 @@ def spell(
         return last if isinstance(last, Term) and last.op_type else apply("Identity", last)
 
     body = terms.trace(as_terms, [Operand(leaf.dtype) for leaf in given], dtype)
-    return replace(body, opset=opset), dtype
+    return body._replace(opset=opset), dtype
 
 
 def _expm1(x: Expr) -> Expr:

@@ -15,3 +15,11 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def retired() -> Iterator[None]:
+    """For a command's work, after which the process ends: nothing made so far is ever searched."""
+    with paused():
+        yield
+        gc.freeze()

@@ -33,7 +33,7 @@ def graphs_within(graph: ir.Graph) -> Iterator[ir.Graph]:
     pending = [graph]
     while pending:
         yield (graph := pending.pop())
-        pending.extend(inner for node in graph for inner in subgraphs(node))
+        pending += [inner for node in graph if node.attributes.data for inner in subgraphs(node)]
 
 
 def editable_roots(model: ir.Model) -> list[ir.Graph]:

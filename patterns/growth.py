@@ -75,6 +75,7 @@ class Grower:
     def __init__(self, steps: Iterable[Step], layout: Layout, costs: Costs) -> None:
         self.layout, self.costs = layout, costs
         self.steps = {step.node: step for step in steps}
+        self.places = {step: layout.places[node] for node, step in self.steps.items()}
         for step in self.steps.values():
             layout.groups[step.node] = self._single(step)
 
@@ -127,7 +128,7 @@ class Grower:
         work = instructions(step.alone, costs.provider)
         unfused = costs.unfused(step, work, widest or costs.elements(outputs[0]))
         is_elementwise = step.kind is Kind.ELEMENTWISE
-        place = self.layout.places[step.node]
+        place = self.places[step]
         group = Group([step], place, inputs, outputs, is_elementwise, work, widest, unfused)
         group.fused = self._estimate(group)
         return group
@@ -157,7 +158,7 @@ class Grower:
             for part in parts:
                 part.obstacle = str(error)
             return None
-        self.layout.groups.update((step.node, merged) for step in merged.steps)
+        self.layout.groups.update({step.node: merged for step in merged.steps})
         return merged
 
     def _combine(self, parts: Sequence[Group]) -> Group:
@@ -168,9 +169,8 @@ class Grower:
         groups = self.layout.groups
         made = {value for part in parts for value in part.outputs}
         inputs = {source: None for part in parts for source in part.inputs if source[0] not in made}
-        earliest = max(
-            (self.layout.span(value.producer(), -1)[1] for value, _ in inputs), default=-1
-        )
+        makers = {value.producer() for value, _ in inputs}
+        earliest = max([self.layout.span(node, -1)[1] for node in makers], default=-1)
         latest, outputs = math.inf, []
         for value in itertools.chain.from_iterable(part.outputs for part in parts):
             if len(uses := value.uses()) > MOST_USES:
@@ -193,10 +193,8 @@ class Grower:
             raise UnsupportedError(
                 f"a region has at most {MOST_OPERANDS} operands and {MOST_OUTPUTS} outputs"
             )
-        steps = sorted(
-            (step for part in parts for step in part.steps),
-            key=lambda step: self.layout.places[step.node],
-        )
+        steps = [step for part in parts for step in part.steps]
+        steps.sort(key=self.places.__getitem__)
         merged = Group(
             steps,
             position,

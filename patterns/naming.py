@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.patterns.catalog import FAMILIES
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.matcher import Match
+from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches
 from onnxfuse.patterns.steps import Kind, Step
 
 _MOST_WORDS = 4
@@ -27,10 +27,13 @@ _WITH_CONSTANT = {"Add": "Bias", "Mul": "Scale", "Div": "Scale"}
 
 
 def name_region(
-    steps: Sequence[Step], matches: Iterable[Match], facts: Facts
+    steps: Sequence[Step], matches: Iterable[Match], families: Iterable[NamedPattern], facts: Facts
 ) -> tuple[str, tuple[str, ...]]:
     """A region's name, and those of the idioms in it. `matches` are the ones that end in it."""
     name, idioms = _describe(steps, matches, facts)
+    working = [step.node for step in steps if not step.is_alias]
+    whole = (m for m in find_matches(working, families, facts) if len(m.nodes) == len(working))
+    name = next((match.pattern.name for match in whole), name)
     # Some of ONNX Runtime's optimisations know an op by its name alone, and crash on its operands.
     return "Fused" * (name not in idioms and onnx.defs.has(name)) + name, idioms
 
@@ -41,13 +44,9 @@ def _describe(
     nodes = {step.node for step in steps}
     inside = sorted((m for m in matches if nodes.issuperset(m.nodes)), key=lambda m: -len(m.nodes))
     idioms = [match for match in inside if match.pattern not in FAMILIES]
-    working = {step.node for step in steps if not step.is_alias}
     # A SiLU is also a gate, whose value happens to be its own input.
     idioms = [m for m in idioms if m.pattern.name != "GatedUnit" or len(set(m.values.values())) > 1]
     found = tuple(dict.fromkeys(match.pattern.name for match in idioms))
-    for match in inside:
-        if match.pattern in FAMILIES and working == set(match.nodes):
-            return match.pattern.name, found
     words: dict[ir.Node, str] = {}
     for match in idioms:
         if not any(node in words for node in match.nodes):

@@ -26,7 +26,7 @@ from onnxfuse.patterns.growth import Group, Grower, Layout
 from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches
 from onnxfuse.patterns.naming import name_region
 from onnxfuse.patterns.reserved import reserved
-from onnxfuse.patterns.steps import Source, Step, body_of, boundary, read_step
+from onnxfuse.patterns.steps import Kind, Source, Step, body_of, boundary, read_step
 
 BIASES = "biases"
 PROVIDERS = (CPU, CUDA)
@@ -123,7 +123,10 @@ class _Planner:
         self.editor, self.facts, self.choices, self.costs = editor, editor.facts, choices, costs
         self.reasons: dict[str, dict[ir.Node, str]] = {provider: {} for provider in PROVIDERS}
         self.matches: defaultdict[ir.Node, list[Match]] = defaultdict(list)
+        self.families = [named for named in catalog.FAMILIES if named.name in choices.enabled]
         self.first_of_kind: dict[object, Region] = {}
+        self.models: dict[Region, Region] = {}
+        """For each region, the first that is like it. A deep model repeats a few."""
 
     def run(self) -> GraphPlan:
         graph = self.editor.graph
@@ -168,7 +171,12 @@ class _Planner:
                 self.refuse(node, str(error))
         matched: set[ir.Node] = set()
         skipped: dict[ir.Node, str] = {}
-        for match in find_matches(steps, (*choices.patterns, *catalog.BUILT_IN), self.facts):
+        # Unless they choose nodes, the families only name regions, and are looked for there.
+        grows = Kind.ELEMENTWISE in choices.enabled
+        families = [p for p in catalog.FAMILIES if p.name in choices.skipped or not grows]
+        for match in find_matches(
+            steps, (*choices.patterns, *families, *catalog.IDIOMS), self.facts
+        ):
             if match.pattern.name in choices.skipped:
                 skipped |= dict.fromkeys(match.nodes, match.pattern.name)
             elif match.pattern.name in choices.enabled:
@@ -224,35 +232,36 @@ class _Planner:
         )
 
     def region(self, group: Group, provider: str, name: str | None) -> Region:
-        steps, costs = group.steps, self.costs[CUDA]
+        steps, costs, place = group.steps, self.costs[CUDA], group.position
         inputs, outputs = boundary(steps)
-        lower(body := body_of(steps, inputs, outputs))
-        matches = (match for step in steps for match in self.matches.get(step.node, ()))
-        found, idioms = name_region(steps, matches, self.facts)
-        saved = max(sum(map(costs.unfused_traffic, steps)) - costs.traffic(inputs, outputs), 0)
-        return Region(
-            name or found, idioms, steps, inputs, outputs, body, group.position, {provider}, saved
+        body = body_of(steps, inputs, outputs)
+        kind = (body, provider, name, *self.surroundings(steps, inputs))
+        if (first := self.first_of_kind.get(kind)) is None:
+            lower(body)
+            matches = (match for step in steps for match in self.matches.get(step.node, ()))
+            found, idioms = name_region(steps, matches, self.families, self.facts)
+            saved = max(sum(map(costs.unfused_traffic, steps)) - costs.traffic(inputs, outputs), 0)
+        else:
+            found, idioms, saved = first.name, first.idioms, first.bytes_saved
+        region = Region(
+            name or found, idioms, steps, inputs, outputs, body, place, {provider}, saved
         )
+        self.models[region] = self.first_of_kind.setdefault(kind, region)
+        return region
 
-    def likeness(self, region: Region) -> object:
-        """All that the choice inside a region depends on. A deep model repeats a few of these."""
-        places = {step.node: place for place, step in enumerate(region.steps)}
-        facts, reasons = self.facts, self.reasons[CPU]
-        values = [value for value, _ in region.inputs]
-        values += (value for step in region.steps for value in step.outputs)
-        return (
-            region.body,
-            *map(reasons.get, places),
-            *(
-                (facts.shape(v), facts.is_constant(v), v.is_graph_input(), v.is_graph_output())
-                for v in values
-            ),
-            *(
-                (match.pattern, *map(places.get, match.nodes))
-                for node in places
-                for match in self.matches.get(node, ())
-            ),
-        )
+    def surroundings(self, steps: Sequence[Step], inputs: Sequence[Source]) -> Iterator[object]:
+        """With its body, all that a region's name and the choice inside it depend on."""
+        places = {step.node: place for place, step in enumerate(steps)}
+        yield from map(self.reasons[CPU].get, places)
+        for v in [value for value, _ in inputs] + [v for step in steps for v in step.outputs]:
+            yield (
+                self.facts.shape(v),
+                self.facts.is_constant(v),
+                v.is_graph_input(),
+                v.is_graph_output(),
+            )
+        for node in filter(self.matches.__contains__, places):
+            yield from ((m.pattern, *map(places.get, m.nodes)) for m in self.matches[node])
 
     def repeat_choice(self, first: Region, region: Region) -> None:
         twins, reasons = dict(zip(first.steps, region.steps, strict=True)), self.reasons[CPU]
@@ -263,7 +272,7 @@ class _Planner:
             region.inner.append(replace(part, steps=steps, inputs=inputs, outputs=outputs))
 
     def choose_for_cpu(self, region: Region) -> None:
-        if (first := self.first_of_kind.setdefault(self.likeness(region), region)) is not region:
+        if (first := self.models[region]) is not region:
             self.repeat_choice(first, region)
             return
         layout = Layout({step.node: place for place, step in enumerate(region.steps)}, {})

@@ -152,8 +152,8 @@ def _saturates_at_zero(quantize: ir.Node, facts: Facts) -> bool:
 
 
 def _around_products(steps: Steps, facts: Facts) -> Reasons:
-    for node in steps:
-        before = _producer(node) if node.op_type in ("BatchNormalization", "Cast") else None
+    for node in (n for n in steps if n.op_type in ("BatchNormalization", "Cast", "Transpose")):
+        before = _producer(node)
         if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and _only_user(before):
             yield node, "ONNX Runtime folds it into the Conv's weights"
         elif is_op(node, "Cast") and _is_op(before, "MatMulInteger"):
@@ -185,7 +185,7 @@ def _convolution_tails(graph: ir.Graph, facts: Facts, matches: Iterable[Match]) 
     open_ends: set[ir.Value | None] = set()  # a Conv that could still take an activation
     in_idiom = {node for m in matches if m.pattern.name in _BLOCKED_IDIOMS for node in m.nodes}
     for node in graph:
-        if node.domain or not node.outputs:
+        if node.domain or not node.outputs or not (blocked or open_ends or node.op_type == "Conv"):
             continue
         result = node.outputs[0]
         variables = [v for v in node.inputs if v is not None and not facts.is_constant(v)]
@@ -198,7 +198,7 @@ def _convolution_tails(graph: ir.Graph, facts: Facts, matches: Iterable[Match]) 
             ):
                 blocked.add(result)
             continue
-        if not variables or not (blocked or open_ends):
+        if not variables:
             continue
         is_in_layout = all(value in blocked for value in variables)
         is_only_user = len(variables[0].uses()) == 1 and not variables[0].is_graph_output()

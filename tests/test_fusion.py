@@ -1,7 +1,6 @@
 """Which nodes become a region, under what name, and why others do not."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -317,8 +316,8 @@ def test_a_wrong_kernel_stays_unfused_and_is_reported(monkeypatch):
 
     def miscompile(domain, bodies, target):
         def spoil(body):
-            calls = [replace(c, op_type="Cos") if c.op_type == "Sin" else c for c in body.calls]
-            return replace(body, calls=tuple(calls))
+            calls = [c._replace(op_type="Cos") if c.op_type == "Sin" else c for c in body.calls]
+            return body._replace(calls=tuple(calls))
 
         return build(domain, {name: spoil(body) for name, body in bodies.items()}, target)
 

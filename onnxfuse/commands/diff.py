@@ -1,6 +1,5 @@
 """`onnxfuse diff`."""
 
-import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -32,9 +31,8 @@ def diff(
         saving.check_writable(html)
         if html.resolve() in (a.resolve(), b.resolve()):
             raise OutputError(f"{html}: is one of the models being compared")
-    with collector.paused():
+    with collector.retired():
         result = diffing.diff(a, b)
-        gc.freeze()  # Or both graphs are searched for cycles, just before the process ends.
     if html:
         saving.replace_file(html, result.to_html().encode())
     if as_json:

@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from onnxfuse import collector
 from onnxfuse.commands.run_options import Json, Keep, Only, Plugin, Skip, parse_shapes, split_names
 from onnxfuse.errors import printable
 
 
+@collector.retired()
 def optimize(
     model: Annotated[Path, typer.Argument(help="The model to fuse.")],
     output: Annotated[

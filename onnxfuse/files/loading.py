@@ -91,6 +91,8 @@ def _load(source: Source) -> ir.Model:
     find = functools.cache(weights.WeightsFile)
 
     def own(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if type(tensor) is ir.serde.TensorProtoTensor:
+            tensor = weights.InlineTensor(tensor.raw)
         if not isinstance(tensor, ir.ExternalTensor) or isinstance(tensor, weights.StoredTensor):
             return tensor if path else _share(tensor)
         if not (folder := path.parent if path else tensor.base_dir):
@@ -174,7 +176,7 @@ def _share(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.serde.TensorProtoTensor):
         return copy.copy(tensor)
     if not weights.is_large(tensor):
-        return ir.serde.deserialize_tensor(copy.deepcopy(tensor.raw))
+        return weights.InlineTensor(copy.deepcopy(tensor.raw))
     return ir.LazyTensor(
         lambda: tensor,
         tensor.dtype,

@@ -14,7 +14,7 @@ from typing import IO, Any
 import onnx
 import onnx_ir as ir
 
-from onnxfuse import progress
+from onnxfuse import collector, progress
 from onnxfuse.errors import ModelError, OutputError
 from onnxfuse.files import protos, weights
 from onnxfuse.files.loading import PROTOBUF_LIMIT, format_of
@@ -23,6 +23,7 @@ from onnxfuse.files.loading import PROTOBUF_LIMIT, format_of
 Piece = bytes | ir.TensorProtocol
 
 
+@collector.paused()
 def save(model: ir.Model, path: str | os.PathLike[str], *, external: bool | None = None) -> None:
     """Write `model` to `path`, complete in that folder. The model is unchanged and stays usable.
 
@@ -138,10 +139,13 @@ def _fits(proto: onnx.ModelProto, slots: Sequence[protos.Slot]) -> bool:
 
 def _fill_small(slots: Sequence[protos.Slot]) -> list[protos.Slot]:
     """Fill the places of small tensors, and return the others."""
+    large = []
     for place, tensor in slots:
-        if not weights.is_large(tensor):
+        if weights.is_large(tensor):
+            large.append((place, tensor))
+        else:
             protos.fill(place, tensor)
-    return [slot for slot in slots if weights.is_large(slot[1])]
+    return large
 
 
 def _draft_pair(

@@ -20,6 +20,8 @@ MAX_CALL_DEPTH = 64
 # Forty functions that each call the next twice are a small file that no runtime can load.
 MAX_INLINED_NODES = 20_000_000
 
+_TYPES = {dtype.value: dtype for dtype in ir.DataType if dtype}
+
 Body = onnx.GraphProto | onnx.FunctionProto
 
 
@@ -156,7 +158,7 @@ def _check_calls(model: onnx.ModelProto) -> None:
 
 
 def _check_size(tensor: onnx.TensorProto) -> None:
-    if not tensor.data_type or tensor.data_type not in onnx.TensorProto.DataType.values():
+    if (dtype := _TYPES.get(tensor.data_type)) is None:
         raise ModelError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} has a negative dimension")
@@ -168,13 +170,13 @@ def _check_size(tensor: onnx.TensorProto) -> None:
                     f"tensor {tensor.name!r} has the unknown external key {entry.key!r}"
                 )
         return
-    dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+    count = math.prod(tensor.dims)
     if dtype == ir.DataType.STRING:
         complete = len(tensor.string_data) == count
     else:
-        data = ir.serde.TensorProtoTensor(tensor)
         try:
-            complete = len(data.tobytes()) == (count * dtype.bitwidth + 7) // 8
+            data = tensor.raw_data or ir.serde.TensorProtoTensor(tensor).tobytes()
+            complete = len(data) == (count * dtype.bitwidth + 7) // 8
         except (AssertionError, ValueError):  # The data is in the field of another type.
             complete = False
     if not complete:

@@ -1,5 +1,6 @@
 """Weights that stay on disk until they are read, and where a model keeps its tensors."""
 
+import functools
 import os
 import stat
 import weakref
@@ -125,6 +126,14 @@ class StoredTensor(ir.ExternalTensor):
         return np.asarray(self.numpy(), dtype)
 
 
+class InlineTensor(ir.serde.TensorProtoTensor):
+    """A tensor in a ModelProto. Unlike its base, it works out its type and shape only once."""
+
+    dtype = functools.cached_property(ir.serde.TensorProtoTensor.dtype.__get__)
+    shape = functools.cached_property(ir.serde.TensorProtoTensor.shape.__get__)
+    nbytes = functools.cached_property(ir.serde.TensorProtoTensor.nbytes.__get__)
+
+
 def is_large(tensor: ir.TensorProtocol) -> bool:
     """Whether to share and stream `tensor`. A small one may be a shape that inference reads."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LARGE_BYTES
@@ -138,10 +147,6 @@ def graphs(model: ir.Model) -> Iterator[ir.Graph]:
         pending.extend(inner for node in graph for inner in subgraphs(node))
 
 
-def _attributes(graph: ir.Graph) -> Iterator[ir.Attr]:
-    return (a for node in graph for a in node.attributes.values() if a.value is not None)
-
-
 def replace_tensors(
     model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
 ) -> None:
@@ -151,7 +156,7 @@ def replace_tensors(
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.const_value = replace(value.const_value)
-        tables.extend(node.attributes for node in graph if node.attributes)
+        tables.extend(node.attributes for node in graph if node.attributes.data)
     for table in tables:
         for name, old in list(table.items()):
             if old.value is None:

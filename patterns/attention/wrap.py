@@ -37,7 +37,14 @@ def wrap_all(
     ]
     if not candidates:
         return []
-    facts, promised = facts or infer(model), infer(model, trust_names=True)
+    facts = facts or infer(model)
+    named = [
+        dim
+        for value in model.graph.inputs
+        for dim in value.shape or ()
+        if isinstance(dim, ir.SymbolicDim)
+    ]
+    promised = facts if len(set(named)) == len(named) else infer(model, trust_names=True)
     names = {root: Names(root) for root in dict.fromkeys(root for root, _, _ in candidates)}
     functions: dict[bytes, ir.Function] = {}
     for root, graph, softmaxes in candidates:

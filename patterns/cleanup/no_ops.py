@@ -59,11 +59,10 @@ def _unchanged_input(editor: Editor, node: ir.Node) -> ir.Value | None:
         neutral, positions = _NEUTRAL[op]
         for position in positions:
             constant, other = node.inputs[position], node.inputs[1 - position]
-            fits = facts.shape(constant) == () or (
-                shape is not None and facts.shape(other) == shape
-            )
-            if fits and _is_all(editor, constant, neutral) and not _preprocesses(node, other):
-                return other
+            if _is_all(editor, constant, neutral) and not _preprocesses(node, other):
+                fits = shape is not None and facts.shape(other) == shape
+                if fits or facts.shape(constant) == ():
+                    return other
         return None
     if op == "Where":
         for truth, chosen in ((1.0, node.inputs[1]), (0.0, node.inputs[2])):
@@ -103,7 +102,7 @@ def _is_all(editor: Editor, value: ir.Value | None, number: float) -> bool:
     if not editor.facts.is_constant(value) or editor.facts.size(value) > MAX_ITEMS:
         return False
     array = editor.facts.constant(value)
-    return array is not None and array.tobytes() == np.full_like(array, number).tobytes()
+    return array is not None and array.tobytes() == array.dtype.type(number).tobytes() * array.size
 
 
 def _preprocesses(node: ir.Node, operand: ir.Value | None) -> bool:

@@ -52,9 +52,9 @@ class Info:
     def size(self) -> float:
         """The number of elements, or infinity if it is not a constant."""
         shape = self.shape
-        if shape is None or not all(isinstance(dim, int) for dim in shape):
+        if shape is None or Polynomial in map(type, shape):
             return math.inf
-        return math.prod(dim for dim in shape if isinstance(dim, int))
+        return math.prod(shape)  # type: ignore[arg-type]
 
     @property
     def data(self) -> Array | None:

@@ -11,6 +11,11 @@ from onnxfuse.patterns.facts.walk import Walk
 _NOTHING = Info()
 
 
+class _Known(dict[ir.Value | None, Info]):
+    def __missing__(self, value: ir.Value | None) -> Info:
+        return _NOTHING
+
+
 class Facts:
     """What holds of each value in every run that succeeds. Of a newer value nothing is known.
 
@@ -22,50 +27,52 @@ class Facts:
         values: dict[ir.Value, Info],
         arguments: dict[tuple[ir.Node, str], ir.Attr | None] | None = None,
     ) -> None:
-        self._values = values
+        self._values = _Known(values.items())
+        self._examples: dict[dims.Shape, tuple[int, ...]] = {}
         self.arguments = arguments or {}
         """By node and name, the attributes that refer to a function's and on which all its callers
         agree. None means that all leave it out."""
 
-    def _info(self, value: ir.Value | None) -> Info:
-        return _NOTHING if value is None else self._values.get(value, _NOTHING)
-
     def dtype(self, value: ir.Value | None) -> ir.DataType | None:
         """The element type of a tensor."""
-        return self._info(value).dtype
+        return self._values[value].dtype
 
     def shape(self, value: ir.Value | None) -> dims.Shape | None:
         """The dimensions, if the rank is proven. Dimensions that compare equal are proven so."""
-        return self._info(value).shape
+        return self._values[value].dims
 
     def size(self, value: ir.Value | None) -> float:
         """The number of elements, or infinity if it is not the same in every run."""
-        return self._info(value).size
+        return self._values[value].size
 
     def example(self, value: ir.Value | None) -> tuple[int, ...] | None:
         """A plausible shape, for estimating costs. It proves nothing."""
         shape = self.shape(value)
         if shape is None:
             return None
-        return tuple(dim if isinstance(dim, int) else max(dims.example(dim), 1) for dim in shape)
+        if shape not in self._examples:
+            self._examples[shape] = tuple(
+                dim if isinstance(dim, int) else max(dims.example(dim), 1) for dim in shape
+            )
+        return self._examples[shape]
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The contents of a constant of at most 1,024 elements. Do not write to it."""
-        info = self._info(value)
+        info = self._values[value]
         return info.array if info.constant or info.from_shapes else None
 
     def is_constant(self, value: ir.Value | None) -> bool:
         """Whether it is a constant of any size, or one that ONNX Runtime computes at load."""
-        return self._info(value).constant
+        return self._values[value].constant
 
     def items(self, value: ir.Value | None) -> dims.Shape | None:
         """The flat contents of a small integer tensor computed from shapes and constants."""
-        info = self._info(value)
+        info = self._values[value]
         return info.items if info.constant or info.from_shapes else None
 
     def is_shape_data(self, value: ir.Value | None) -> bool:
         """Whether it is small and computed from shapes, so ONNX Runtime keeps it on the host."""
-        return self._info(value).from_shapes
+        return self._values[value].from_shapes
 
     def record(self, value: ir.Value, info: Info) -> None:
         """States what is known of a value that a pass has just made."""
@@ -73,7 +80,7 @@ class Facts:
 
     def copy(self, source: ir.Value, value: ir.Value) -> None:
         """States that a new value equals `source`."""
-        self._values[value] = self._info(source)
+        self._values[value] = self._values[source]
 
 
 def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
@@ -85,5 +92,7 @@ def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
     """
     walk = Walk(model, trust_names)
     values = walk.run()
+    for info in values.values():
+        info.dims = info.shape  # Nothing more is learnt from here on.
     agreed = {key: seen[0] for key, seen in walk.arguments.items() if len(seen) == 1}
     return Facts(values, {} if walk.skipped_call else agreed)
