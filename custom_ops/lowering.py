@@ -104,9 +104,9 @@ def lower(body: Body) -> Lowered:
         raise UnsupportedError(f"its operands' types do not fit: {error}") from error
     except RecursionError as error:
         raise UnsupportedError("the region is too deep") from error
-    if state.rows and state.windows:
-        raise UnsupportedError("Concat and Pad do not share a kernel with a reduction")
     rules = _rules([*inputs, *outputs], [destination for *_, destination in stores], state)
+    if state.rows and (state.windows or RuleKind.PAD in (tensors.parts_of(r)[0] for r in rules)):
+        raise UnsupportedError("Concat and Pad do not share a kernel with a reduction")
     for what, count, limit in (
         ("steps of shape arithmetic", len(rules), MAX_RULES),
         ("outputs", len(stores), MAX_STORES),

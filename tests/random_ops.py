@@ -287,15 +287,18 @@ def pad(g, x):
     require(rank)
     axes = [_axis(g, x)] if g.opset >= 18 and g.chance(0.3) else range(rank)
     amounts, shape = [g.pick(0, 0, 0, 1, 2, -1) for _ in range(2 * len(axes))], list(x.shape)
+    mode = g.pick("constant", "constant", "edge", "reflect", "wrap" if g.opset >= 19 else "edge")
+    require(mode == "constant" or min(map(min, x.shape)) > 0)
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
         cropped = min(before, 0) + min(after, 0)
+        require(mode in ("constant", "edge") or min(shape[axis]) + cropped > max(before, after))
         require(not cropped or min(shape[axis]) + cropped > 0)
         shape[axis] = each(operator.add, shape[axis], fixed(before + after))
     if g.opset < 11:
-        g.op("Pad", [x], shape, pads=amounts, value=g.pick(0.0, 1.5))
+        g.op("Pad", [x], shape, pads=amounts, mode=mode, value=g.pick(0.0, 1.5))
         return
     inputs = [x, g.integers(amounts), g.weight(x.dtype, []) if g.chance(0.6) else None]
-    g.op("Pad", inputs + ([g.integers(axes)] if len(axes) < rank else []), shape)
+    g.op("Pad", inputs + ([g.integers(axes)] if len(axes) < rank else []), shape, mode=mode)
 
 
 def gather(g, x):

@@ -16,11 +16,13 @@ from onnxfuse.runtime import providers
 
 SHAPES = [(1, 1, 3), (2, 3, 8), (3, 37, 19), (1, 2, 2051)]
 CONSTANTS = """int64[1] last = {-1}, int64[1] first = {-9999}, int64[1] back = {-2},
-    int64[6] pads = {0, 1, -1, 0, 0, 2}, int64[3] picks = {-1, 0, 2}, int64[2] rows = {0, -1}"""
+    int64[6] pads = {0, 1, -1, 0, 0, 2}, int64[3] picks = {-1, 0, 2}, int64[2] rows = {0, -1},
+    int64[6] wide = {1, 0, 5, 0, 4, 3}"""
 BODIES = [
     "t = Transpose<perm = [0, 2, 1]>(x)  y = Neg(t)",
     "t = Slice(x, last, first, last, back)  u = Concat<axis = -1>(t, x, t)  y = Neg(u)",
     "t = Pad(x, pads)  u = Gather<axis = -1>(t, picks)  y = Neg(u)",
+    't = Pad<mode = "reflect">(x, wide)  y = Neg(t)',
     "t = Add(x, w)  y = LayerNormalization(t, w)",
     "t = Mul(x, w)  u = Reshape(t, rows)  y = ReduceMax<keepdims = 0>(u, last)",
 ]

@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from support import as_one_region, normal, parse, truth
 
 from onnxfuse.custom_ops.native.machine import Processor, this_processor
@@ -184,6 +185,29 @@ def test_pad_crops_and_fills(runner):
     amounts = [(0, 1, 1, 0, 1, 1), (1, 0, -2, 0, 3, 4), (0,) * 6, (0, -1, 8, 2, -1, 8)]
 
     check(runner, model, *[[(2, 5, 16), ints(*pads), ()] for pads in amounts])
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_pad_repeats_elements(runner, mode):
+    body = f"""t = Add(x, b)  u = Transpose<perm = [1, 0, 2]>(t)
+        p = Pad<mode = "{mode}">(u, pads)  y = Slice(p, start, end, axis, step)"""
+    bounds = {"start": ints(-1), "end": ints(0), "axis": ints(2), "step": ints(-2)}
+    session = runner.session(as_one_region(region(body, "x, b, int64[] pads", opset=19, **bounds)))
+    random = np.random.default_rng(0)
+
+    for shape in [(5, 3, 40), (1, 4, 2), (2, 1, 1), (3, 70, 33)] * 12:
+        pads = random.choice([0, 0, 1, 2, 7, -1], (2, 3))
+        x, b = normal(*shape), normal(shape[-1], seed=1)
+        kept = (x + b).transpose(1, 0, 2)[
+            tuple(slice(int(i < 0), -1 if j < 0 else None) for i, j in pads.T)
+        ]
+        if kept.size:
+            expected = np.pad(kept, pads.T.clip(0), mode)[..., :0:-2]
+            (y,) = session.run(None, {"x": x, "b": b, "pads": pads.ravel()})
+            np.testing.assert_array_equal(y, expected)
+    assert "Region" in session.regions
+    with pytest.raises(InvalidArgument, match="do not fit"):
+        session.run(None, {"x": normal(2, 2, 2), "b": normal(2), "pads": ints(-2, 0, 0, 1, 0, 0)})
 
 
 def test_gather_expand_and_squeezes(runner):

@@ -14,7 +14,7 @@ from onnxfuse.custom_ops.cuda.primitives import c_type, memory_type, render
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host import launches
-from onnxfuse.custom_ops.host.tables import Box, Mode, RuleKind, Strided
+from onnxfuse.custom_ops.host.tables import Box, Mode, Outside, RuleKind, Strided
 from onnxfuse.custom_ops.kernel import (
     Kernel,
     Level,
@@ -25,12 +25,11 @@ from onnxfuse.custom_ops.kernel import (
     port_of,
     reduction_of,
 )
-from onnxfuse.custom_ops.lowering import Lowered, step_of
+from onnxfuse.custom_ops.lowering import Lowered
 from onnxfuse.custom_ops.native.language import fields, size_of
 
 ARGUMENT_BYTES = 4096
-MOST_BOXES = 8
-_BOXES_PER_WINDOW = {RuleKind.WINDOW: 1, RuleKind.PAD: 4}
+MOST_BOXES = 9
 
 
 def cuda_lanes(kernel: Kernel) -> int:
@@ -46,7 +45,10 @@ def boxes_per_launch(lowered: Lowered) -> int:
         return 1
     has_views = any(site.operands for d in lowered.destinations for site in (d.site, *d.sites_read))
     wanted = len({d.space for d in lowered.destinations}) if has_views else 1
-    wanted += sum(_BOXES_PER_WINDOW[tensors.parts_of(step_of(w)[1])[0]] for w in lowered.windows)
+    wanted += len(lowered.windows)
+    for kind, numbers in map(tensors.parts_of, lowered.rules):
+        # A Pad usually has four sides, and four corners too where it repeats elements.
+        wanted += 0 if kind is not RuleKind.PAD else 3 if numbers == (Outside.NOTHING,) else 8
     size = size_of(Box) + (len(lowered.loads) + len(lowered.destinations)) * size_of(Strided)
     return min(wanted, MOST_BOXES, ARGUMENT_BYTES // size)
 

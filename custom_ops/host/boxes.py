@@ -16,6 +16,7 @@ from onnxfuse.custom_ops.host.tables import (
     SPACE,
     Box,
     Layout,
+    Outside,
     Program,
     Run,
     Site,
@@ -52,10 +53,20 @@ class Axes(Struct):
 
     rank: int
     offset: int
+    outside: int
     size: list[int] = inline(MAX_RANK)
     stride: list[int] = inline(MAX_RANK)
     low: list[int] = inline(MAX_RANK)
     high: list[int] = inline(MAX_RANK)
+
+
+class Stretch(Struct):
+    """The indices along an axis that go on evenly from one, which shows the element at `index`."""
+
+    low: int
+    high: int
+    index: int
+    slope: int
 
 
 class Walk(Struct):
@@ -203,6 +214,7 @@ def add_axis(axes: Axes, size: int, stride: int, low: int, high: int) -> None:
     if size == 1 and is_whole:
         return
     runs_on = last >= 0 and stride == axes.stride[last] * axes.size[last]
+    runs_on = runs_on and (is_whole or axes.outside == Outside.NOTHING)
     if runs_on and axes.low[last] == 0 and axes.high[last] == axes.size[last]:
         inner = axes.size[last]
     else:
@@ -218,14 +230,14 @@ def add_axis(axes: Axes, size: int, stride: int, low: int, high: int) -> None:
 def read_site(walk: Walk, site: Site) -> None:
     """Sets `walk.axes` to a site's step. No axes and no offset leave a position as it is."""
     axes, shape = walk.axes, walk.run.layouts[site.shape]
-    axes.rank, axes.offset = 0, 0
+    axes.rank, axes.offset, axes.outside = 0, 0, shape.outside
     if site.frame == NONE:
         axes.offset = shape.offset
         for axis in range(shape.rank - 1, -1, -1):
             dim = shape.dims[axis]
-            low = shape.low[axis] if shape.is_window else 0
+            low = shape.low[axis] if shape.outside else 0
             add_axis(
-                axes, dim, shape.strides[axis], low, shape.high[axis] if shape.is_window else dim
+                axes, dim, shape.strides[axis], low, shape.high[axis] if shape.outside else dim
             )
         return
     frame, stride = walk.space if site.frame == SPACE else walk.run.layouts[site.frame], 1
@@ -260,14 +272,16 @@ def follow(walk: Walk, source: Position, target: Position) -> bool:
 def try_to_follow(walk: Walk, source: Position, target: Position) -> int:
     """Assigns each loop to an axis, and changes the loops if some axis cannot hold its own."""
     axes, loops = walk.axes, walk.loops
-    rest, pitch = source.offset, 1
+    rest, pitch, stretch = source.offset, 1, local(Stretch, 1)[0]
     target.offset = axes.offset
     for loop in range(loops.rank):
         target.stride[loop] = 0
     for axis in range(axes.rank):
-        size, low, high = axes.size[axis], axes.low[axis], axes.high[axis]
+        size = axes.size[axis]
         start = rest % size if rest else 0
         rest = rest // size if rest else 0
+        is_shown = find_stretch(axes, axis, start, stretch)
+        low, high = stretch.low, stretch.high
         first, last, widest, widest_step = start, start, NONE, 0
         for loop in range(loops.rank):
             stride = source.stride[loop]
@@ -275,7 +289,7 @@ def try_to_follow(walk: Walk, source: Position, target: Position) -> int:
                 if stride % pitch:
                     return cut(walk, loop, 1)
                 step = stride // pitch
-                target.stride[loop] = step * axes.stride[axis]
+                target.stride[loop] = step * stretch.slope * axes.stride[axis]
                 first += min(step * (loops.extent[loop] - 1), 0)
                 last += max(step * (loops.extent[loop] - 1), 0)
                 if abs(step) > abs(widest_step):
@@ -284,19 +298,35 @@ def try_to_follow(walk: Walk, source: Position, target: Position) -> int:
             period = size // abs(widest_step)
             if size % widest_step == 0 and period < loops.extent[widest]:
                 return nest(walk, widest, period)
-        is_inside = low <= start < high
-        if not is_inside:
-            low, high = 0 if start < low else high, low if start < low else size
         if first < low or last >= high:
             excess = last - high + 1 if widest_step > 0 else low - first
             steps = (excess + abs(widest_step) - 1) // abs(widest_step)
             return cut(walk, widest, max(loops.extent[widest] - steps, 1) if excess > 0 else 1)
-        if not is_inside:
+        if not is_shown:
             target.is_used = False
             return FITS
-        target.offset += start * axes.stride[axis]
+        target.offset += stretch.index * axes.stride[axis]
         pitch *= size
     return FITS
+
+
+def find_stretch(axes: Axes, axis: int, at: int, out: Stretch) -> bool:
+    """The stretch around an index. Returns whether any elements are shown there."""
+    low, high, size = axes.low[axis], axes.high[axis], axes.size[axis]
+    out.low, out.high, out.index, out.slope = low, high, at, 1
+    if low <= at < high:
+        return True
+    period = high - low - (axes.outside == Outside.REFLECT)
+    if axes.outside < Outside.REFLECT or high - low == 1:
+        out.low, out.high = 0 if at < low else high, low if at < low else size
+        out.index, out.slope = low if at < low else high - 1, 0
+        return axes.outside != Outside.NOTHING
+    turns = (at - low - (period - 1 if at < low else 0)) // period
+    first = low + turns * period
+    out.low, out.high, out.index = max(first, 0), min(first + period, size), low + at - first
+    if axes.outside == Outside.REFLECT and turns & 1:
+        out.index, out.slope = high - 1 - (at - first), -1
+    return True
 
 
 def cut(walk: Walk, loop: int, keep: int) -> int:

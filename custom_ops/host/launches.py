@@ -141,7 +141,7 @@ def start(run: Run, kernel: int, boxes: int, width: int, blocks: int, threads: i
 
 def launch(run: Run, boxes: int, count: int) -> None:
     """Launches one kernel for some boxes."""
-    program, has_vectors, shares = run.program, True, 0
+    program, has_vectors, most, total = run.program, True, 0, 0
     if program.reduction_count:
         launch_rows(run, view(Box, boxes))
         return
@@ -153,8 +153,10 @@ def launch(run: Run, boxes: int, count: int) -> None:
         box = box_at(program, boxes, number)
         if not box.tiles[0]:
             box.shares = parts(box.count, THREADS * (program.cuda_lanes if has_vectors else PLACES))
-        shares = max(shares, box.shares)
-    start(run, VECTORS if has_vectors else ELEMENTS, boxes, count, shares, THREADS)
+        most, total = max(most, box.shares), total + box.shares
+    # Every box gets as many blocks. Beside thin boxes, a large one's blocks take several shares.
+    blocks = min(most, max(parts(total, count), 16 * FULL_GRID // THREADS))
+    start(run, VECTORS if has_vectors else ELEMENTS, boxes, count, blocks, THREADS)
 
 
 def parts(total: int, size: int) -> int:

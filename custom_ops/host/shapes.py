@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.tables import MAX_RANK, NONE, Layout, Rule, RuleKind, Run
+from onnxfuse.custom_ops.host.tables import MAX_RANK, NONE, Layout, Outside, Rule, RuleKind, Run
 from onnxfuse.custom_ops.native.language import local, peek, view
 
 LARGEST_SIZE = 1 << 56
@@ -41,7 +41,7 @@ def operand(run: Run, rule: Rule, position: int) -> Layout:
 
 def apply(run: Run, rule: Rule, out: Layout) -> bool:
     """Follows one rule."""
-    out.dims, out.offset, out.is_window, out.rank = out.own_dims, 0, False, 0
+    out.dims, out.offset, out.outside, out.rank = out.own_dims, 0, Outside.NO_WINDOW, 0
     kind = rule.kind
     if kind == RuleKind.ITEMS_OF:
         return read_items(run, rule.numbers[0], out)
@@ -90,7 +90,7 @@ def derive(run: Run, rule: Rule, out: Layout) -> bool:
             dim = x.dims[axis_in(axes.dims[0], x.rank)]
             valid = valid and axis_in(rule.numbers[position], dim) != NONE
     elif kind == RuleKind.PAD:
-        valid = pad(x, second, operand(run, rule, 2), out)
+        valid = pad(x, second, operand(run, rule, 2), rule.numbers[0], out)
     else:
         axis = axis_in(rule.numbers[0], x.rank)
         valid = axis != NONE and along_axis(run, rule, axis, out)
@@ -366,13 +366,13 @@ def split(x: Layout, sizes: Layout, axis: int, part: int, parts: int, out: Layou
     return start == dim
 
 
-def pad(x: Layout, pads: Layout, axes: Layout, out: Layout) -> bool:
-    """Pad with a constant. Negative amounts crop."""
+def pad(x: Layout, pads: Layout, axes: Layout, outside: int, out: Layout) -> bool:
+    """Pad. Negative amounts crop first, and a mode that repeats elements needs some to be left."""
     count = axes.rank if axes else x.rank
     if pads.rank != 2 * count:
         return False
     whole(x, out)
-    out.is_window = True
+    out.outside = outside
     for position in range(count):
         axis = axis_in(axes.dims[position] if axes else position, x.rank)
         before, after = pads.dims[position], pads.dims[count + position]
@@ -382,9 +382,11 @@ def pad(x: Layout, pads: Layout, axes: Layout, out: Layout) -> bool:
             return False
         out.dims[axis] = before + x.dims[axis] + after
         out.low[axis], out.high[axis] = before, before + x.dims[axis]
+    is_hollow = False
     for axis in range(x.rank):
         out.offset -= out.low[axis] * out.strides[axis]
-    return True
+        is_hollow = is_hollow or min(out.high[axis], out.dims[axis]) <= max(out.low[axis], 0)
+    return not is_hollow or outside == Outside.NOTHING or product(out, 0, out.rank) == 0
 
 
 def concat(run: Run, rule: Rule, axis: int, out: Layout) -> bool:
@@ -420,5 +422,5 @@ def locate_part(run: Run, rule: Rule, axis: int, out: Layout) -> None:
         out.dims[axis], out.offset = part.dims[axis], start * out.strides[axis]
     else:
         row_major(part, out.strides)
-        out.is_window, out.offset = True, -start * out.strides[axis]
+        out.outside, out.offset = Outside.NOTHING, -start * out.strides[axis]
         out.low[axis], out.high[axis] = start, start + part.dims[axis]

@@ -40,10 +40,20 @@ class RuleKind(enum.IntEnum):
     UNTRANSPOSE = enum.auto()  # x, [permutation]
     SLICE = enum.auto()  # x, starts, ends, [axes], [steps]; indices that must exist
     SPLIT = enum.auto()  # x, [sizes]; axis, part, parts
-    PAD = enum.auto()  # x, pads, [axes]
+    PAD = enum.auto()  # x, pads, [axes]; an `Outside`
     CONCAT = enum.auto()  # parts; axis
     WINDOW = enum.auto()  # the whole, then the parts up to this one; axis
     PLACE = enum.auto()  # the same
+
+
+class Outside(enum.IntEnum):
+    """What a view shows beyond its window. The last three are Pad's modes."""
+
+    NO_WINDOW = 0
+    NOTHING = 1
+    EDGE = 2
+    REFLECT = 3
+    WRAP = 4
 
 
 class Rule(Struct):
@@ -160,8 +170,8 @@ class Layout(Struct):
     dims: list[int]
     size: int
     offset: int
-    is_window: bool
-    """Whether only the indices from `low` up to `high` have elements beneath them."""
+    outside: int
+    """An `Outside`. In a window, only the indices from `low` up to `high` have elements beneath."""
     own_dims: list[int] = inline(2 * MAX_RANK)
     strides: list[int] = inline(MAX_RANK)
     low: list[int] = inline(MAX_RANK)

@@ -7,7 +7,7 @@ from functools import partial
 
 from onnxfuse.custom_ops.body import Literal, UnsupportedError
 from onnxfuse.custom_ops.dtypes import ALL
-from onnxfuse.custom_ops.host.tables import RuleKind
+from onnxfuse.custom_ops.host.tables import Outside, RuleKind
 from onnxfuse.custom_ops.table.definition import VIEWS, op
 from onnxfuse.custom_ops.tensors import (
     Apply,
@@ -28,6 +28,12 @@ view = partial(op, table=VIEWS, dtypes=ALL)
 Numbers = Sequence[int] | None
 MOST_PARTS = 8
 """A kernel evaluates every part of a Concat for each element, and keeps one."""
+_PAD_MODES = {
+    "constant": Outside.NOTHING,
+    "edge": Outside.EDGE,
+    "reflect": Outside.REFLECT,
+    "wrap": Outside.WRAP,
+}
 
 
 @view("Reshape", shape_inputs=(1,))
@@ -115,9 +121,12 @@ def pad(
     pads: Sequence[int] = (),
     value: float = 0.0,
 ) -> Tensor:
+    if mode not in _PAD_MODES:
+        raise UnsupportedError(f"Pad has no mode {mode!r}")
+    lists = items_of(amounts or pads), items_of(axes)
+    window = rule(RuleKind.PAD, x.shape, *lists, numbers=[_PAD_MODES[mode]])
     if mode != "constant":
-        raise UnsupportedError("Pad is fused only in its constant mode")
-    window = rule(RuleKind.PAD, x.shape, items_of(amounts or pads), items_of(axes))
+        return Strided(x.dtype, window, x)
     return Joined(x.dtype, window, (x, fill or known(Literal(x.dtype, (), (value,)))), (window,))
 
 
