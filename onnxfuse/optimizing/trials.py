@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from onnxfuse.custom_ops.body import Role
 from onnxfuse.custom_ops.dtypes import FLOATS, DType
+from onnxfuse.patterns.editing import attribute
 from onnxfuse.patterns.facts import Facts, dims
 from onnxfuse.patterns.steps import Source
 
@@ -21,6 +22,8 @@ LARGEST_TRIAL = 1 << 22
 """Elements in all. Only a view with large fixed sizes has no smaller shapes that fit it."""
 _SMALL_DIMS = (37, 5, 3, 2, 2, 2)
 """From the last axis back. 37 is some whole vectors and a tail."""
+_ROOMY = 24
+"""Enough for most constant indices and bounds, and it has many divisors."""
 _MILD = (0.0, -0.0, 1.0, -1.0, 0.5, 1e-20, 30.0, -30.0)
 _EXTREME = (math.nan, math.inf, -math.inf, 1e-45, -1e-39, 6e-8, 100.0, -100.0, 6e4, 3e38, -3e38)
 
@@ -49,6 +52,8 @@ def trials(
         lambda size, _: small.get(size, size) if size in varying else size,
         lambda size, _: small.get(size, size),
         lambda size, _: size,
+        lambda size, _: _ROOMY if size in varying else size,
+        lambda size, _: 1 if size in varying else size,
     ]
     has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
     for resize in resizings[has_shapes:]:
@@ -109,9 +114,15 @@ def _items(value: ir.Value, facts: Facts) -> Sequence[int]:
     """Plausible contents of a shape operand."""
     if (items := facts.items(value)) is not None:
         return [dims.example(item) for item in items]
-    count = math.prod(facts.example(value) or (1,))
     user, position = next(iter(value.uses()))
-    if user.op_type in ("Reshape", "Expand"):
-        return facts.example(user.outputs[0]) or [-1] * count
+    rank = len(facts.shape(user.inputs[0]) or _SMALL_DIMS[:2])
+    usual = 2 * rank if user.op_type == "Pad" else len(user.outputs)
+    count = int(size) if (size := facts.size(value)) < math.inf else usual
+    if user.op_type == "Expand":
+        return [1] * count
+    if user.op_type == "Reshape":
+        return [1] * (count - 1) + [-1]
+    if user.op_type == "Split" and (shape := facts.example(user.inputs[0])):
+        return [1] * (count - 1) + [shape[attribute(user, "axis", 0)] - count + 1]
     # A Slice from 0 to the end with step 1, or a Pad by nothing.
     return [{2: 2**31 - 1, 4: 1}.get(position, 0)] * count
