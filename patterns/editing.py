@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -114,6 +115,11 @@ class Editor:
     def __post_init__(self) -> None:
         self.opset: int = self.root.opset_imports.get("", self.root.opset_imports.get("ai.onnx", 0))
         self._constants: dict[Hashable, ir.Value] = {}
+
+    @functools.cached_property
+    def places(self) -> dict[ir.Node, int]:
+        """The order of the nodes that the graph had when this was first asked."""
+        return {node: place for place, node in enumerate(self.graph)}
 
     def is_free(self, node: ir.Node) -> bool:
         """Whether a node is a standard one that may be changed, or bypassed."""

@@ -138,6 +138,20 @@ def test_a_gemm_between_reshapes_is_a_matmul():
     check(model, "MatMul Add", *SIZES)
 
 
+@pytest.mark.parametrize(
+    ("second", "join", "left"),
+    [
+        ("u = MatMul(x, up)", "Mul", "MatMul Split Sigmoid Mul Mul"),
+        ("late = Identity(up)  u = MatMul(x, late)", "Mul", "MatMul Split Sigmoid Mul Mul"),
+        ("u = MatMul(x, up)", "Sub", "MatMul Sigmoid Mul MatMul Sub"),
+        ("u = MatMul(x, up)", "Concat<axis = 0>", "MatMul Sigmoid Mul MatMul Concat"),
+    ],
+)
+def test_the_products_of_a_gated_unit_merge(second, join, left):
+    body = f"g = MatMul(x, gate)  s = Sigmoid(g)  a = Mul(g, s)  {second}  y = {join}(a, u)"
+    check(graph(body, gate=normal(6, 16), up=normal(6, 16, seed=1)), left)
+
+
 @pytest.mark.parametrize(("fill", "left"), [(0, "Conv"), (1, "Pad Conv")])
 def test_a_conv_takes_over_padding_with_zeros(fill, left):
     body = "p = Pad(x, pads, fill)  y = Conv<pads = [1, 0]>(p, w)"

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
 from onnxfuse.patterns.attention.match import Match, find_attention
-from onnxfuse.patterns.attention.projections import merge_projections
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY
 from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
 from onnxfuse.patterns.editing import (
@@ -22,6 +21,7 @@ from onnxfuse.patterns.editing import (
     is_op,
 )
 from onnxfuse.patterns.facts import Facts, infer
+from onnxfuse.patterns.products import merge_projections
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
 
@@ -49,7 +49,6 @@ def wrap_all(
     functions: dict[bytes, ir.Function] = {}
     for root, graph, softmaxes in candidates:
         editor = Editor(model, root, graph, facts, names[root], keep)
-        order = {node: index for index, node in enumerate(graph)}
         calls = []
         for softmax in softmaxes:
             # Below opset 9 a body can hold no integer constant.
@@ -62,7 +61,7 @@ def wrap_all(
                 calls.append((call, match.recipe))
         for call, recipe in calls if merge else ():
             operands = [call.inputs[x.input] for x in (recipe.query, recipe.key, recipe.value)]
-            merge_projections(editor, [value for value in operands if value], order)
+            merge_projections(editor, [value for value in operands if value])
         if calls:
             drop_unused_initializers(model, graph, keep)
     return list(functions.values())

@@ -25,6 +25,7 @@ from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.facts.element_types import schema
 from onnxfuse.patterns.facts.info import MAX_ITEMS
 from onnxfuse.patterns.facts.walk import RANDOM_OPS
+from onnxfuse.patterns.products import merge_gate
 
 # Each round starts from fresh facts. Exported transformers and vocoders settle in two to four.
 MAX_ROUNDS = 12
@@ -40,6 +41,7 @@ for _rule, _op_types in (
     (views.merge_reshapes, views.RESHAPES),
     (views.merge_transposes, ("Transpose",)),
     (views.pad_in_conv, ("Conv",)),
+    (merge_gate, ("MatMul",)),
     (no_ops.drop_no_op, no_ops.MAYBE_NO_OPS),
     (views.fix_target, ("Expand", "Reshape")),
 ):

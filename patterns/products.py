@@ -1,33 +1,67 @@
-"""One product in the place of the query's, key's and value's, where they read the same input."""
+"""One product and a Split in the place of several that read the same input.
+
+That saves launches, and pays where the region after them takes the Split in: after an attention's
+query, key and value, and after the two halves of a gated unit.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.patterns.editing import Editor, detach
+from onnxfuse.custom_ops.table import ELEMENTWISE
+from onnxfuse.patterns.editing import Editor, detach, is_op
 from onnxfuse.patterns.facts.info import read
 
 MAX_DISTANCE = 48  # Nodes searched before an operand: a norm, a rotation, a cache and its repeat.
+MAX_GATE = 16  # Nodes searched after a product: a bias, and the longest spelling of an activation.
 # Saving holds a merged weight in memory twice. Beside larger products, two launches count little.
 MAX_MERGED_BYTES = 100 << 20
 
 
-def merge_projections(
-    editor: Editor, operands: Sequence[ir.Value], order: dict[ir.Node, int]
-) -> None:
-    """`order` gives the position of the graph's nodes."""
+def merge_projections(editor: Editor, operands: Sequence[ir.Value]) -> None:
+    """Merges the products that an attention's operands come from."""
+    _merge_alike(editor, [_projection(editor, operand) for operand in operands])
+
+
+def merge_gate(editor: Editor, node: ir.Node) -> str | None:
+    """Merges a MatMul with the one that gates it, or that it gates."""
+    readers = itertools.islice(node.inputs[0].uses(), MAX_GATE) if node.inputs[0] else ()
+    products = [n for n, position in readers if position == 0 and is_op(n, "MatMul")]
+    if len(products) != 2:
+        return None
+    meeting = set.intersection(*map(_elementwise_after, products))
+    is_merged = any(is_op(n, "Mul") for n in meeting) and _merge_alike(editor, products)
+    return "gate merged" if is_merged else None
+
+
+def _merge_alike(editor: Editor, products: Sequence[ir.Node | None]) -> bool:
     groups: defaultdict[ir.Value | None, list[ir.Node]] = defaultdict(list)
-    for product in dict.fromkeys(_projection(editor, operand) for operand in operands):
-        if product is not None and product in order and _is_own_weight(editor, product, 2):
-            groups[product.inputs[0]].append(product)
-    for products in groups.values():
-        size = sum(_tensor(product).nbytes for product in products)
-        if len(products) > 1 and size <= MAX_MERGED_BYTES:
-            _merge(editor, products, min(products, key=order.__getitem__))
+    for node in dict.fromkeys(products):
+        if node is None or node not in editor.places:
+            continue
+        if editor.producer(node.outputs[0], "MatMul") and _is_own_weight(editor, node, 2):
+            groups[node.inputs[0]].append(node)
+    chosen = [
+        group
+        for group in groups.values()
+        if len(group) > 1 and sum(_tensor(node).nbytes for node in group) <= MAX_MERGED_BYTES
+    ]
+    for group in chosen:
+        _merge(editor, group, min(group, key=editor.places.__getitem__))
+    return bool(chosen)
+
+
+def _elementwise_after(product: ir.Node) -> set[ir.Node]:
+    found = [product]
+    for node in itertools.islice(found, MAX_GATE):
+        users = (user for user, _ in itertools.islice(node.outputs[0].uses(), MAX_GATE))
+        found += (u for u in users if (u.domain, u.op_type) in ELEMENTWISE and u not in found)
+    return set(found)
 
 
 def _projection(editor: Editor, operand: ir.Value) -> ir.Node | None:
@@ -43,7 +77,7 @@ def _projection(editor: Editor, operand: ir.Value) -> ir.Node | None:
         if node.op_type != "MatMul":
             pending.extend(node.inputs[:2])
         elif editor.facts.is_constant(node.inputs[1]):
-            return editor.producer(value, "MatMul")
+            return node
     return None
 
 
