@@ -38,23 +38,34 @@ def options(threads: int) -> ort.SessionOptions:
     return chosen
 
 
-def copier(size: int, on_gpu: bool, threads: int, repeats: int) -> Callable[[], object]:
-    """Moves `size` bytes, half read and half written, `repeats` times: a kernel's speed limit."""
+def copier(
+    size: int, on_gpu: bool, threads: int, repeats: int, is_chain: bool
+) -> Callable[[], object]:
+    """Moves `size` bytes, half read and half written, `repeats` times: a kernel's speed limit.
+
+    As in the graphs that it is compared with, only a chain comes back to the same memory.
+    """
+
+    def pairs(xp: Any, parts: int) -> list[list[Any]]:
+        def pair() -> list[Any]:
+            return [xp.ones(size // 2 // parts, np.uint8) for _ in range(2)]
+
+        return [pair()] * repeats if is_chain else [pair() for _ in range(repeats)]
+
     if on_gpu:
         import cupy
 
-        source, target = (cupy.ones(size // 2, np.uint8) for _ in range(2))
+        arrays = pairs(cupy, 1)
 
         def copy() -> None:
-            for _ in range(repeats):
+            for target, source in arrays:
                 target.data.copy_from_device_async(source.data, source.nbytes)
             cupy.cuda.Device().synchronize()
 
         return copy
     count = threads or os.cpu_count() or 1
-    pairs = [[np.ones(size // 2 // count, np.uint8) for _ in range(2)] for _ in range(count)]
-    pool = ThreadPoolExecutor(count)
-    return lambda: list(pool.map(lambda pair: [np.copyto(*pair) for _ in range(repeats)], pairs))
+    shares, pool = [pairs(np, count) for _ in range(count)], ThreadPoolExecutor(count)
+    return lambda: list(pool.map(lambda share: [np.copyto(*pair) for pair in share], shares))
 
 
 def print_row(*cells: object, is_header: bool = False) -> None:

@@ -7,6 +7,7 @@ the block's inputs and outputs hold.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timi
     count = 16 if size < LARGE or (on_gpu and is_chain) else 4
     if block.group == "quantized":  # copies would share a DequantizeLinear, which ORT cannot fuse
         count = 1
-    runners = {"copy": copier(size, on_gpu, threads, count)}
+    runners = {"copy": copier(size, on_gpu, threads, count, is_chain)}
     for name, model, kind in (("ort", original, ort), ("ours", fused, onnxfuse)):
         many = repeated(model, count, is_chain).SerializeToString()
         session = kind.InferenceSession(many, options(threads), providers)
@@ -68,8 +69,12 @@ def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timi
         runners |= peers.array_runners(block, count, is_chain)
     elif given.peers and block.dtype == "float32":
         # OpenVINO would merge the blocks of a chain, as onnxfuse does, so it gets one at a time.
-        once = peers.openvino_runner(original.SerializeToString(), arrays, threads)
-        runners["OpenVINO"] = lambda: [once() for _ in range(count)]
+        def load() -> Callable[[], object]:
+            feeds = arrays | {"x": arrays["x"].copy()}
+            return peers.openvino_runner(original.SerializeToString(), feeds, threads)
+
+        turns = [load()] * count if is_chain else [load() for _ in range(count)]
+        runners["OpenVINO"] = lambda: [run() for run in turns]
     times = race(runners, given.seconds)
     return {
         name: Timing(tuple(t / count for t in timing.samples)) for name, timing in times.items()
