@@ -163,6 +163,13 @@ def _exp(x: Expr, doublings: int = 0) -> Expr:
     return _polynomial(r, (1, 1, *_FORMATS[x.dtype].exp)) * first * second
 
 
+def _falling_exp(x: Expr) -> Expr:
+    """e^x for x <= 0, as softmax needs it. Results in the denormal range become 0."""
+    form = _FORMATS[x.dtype]
+    field, r = _split_exponent(maximum(x, -form.bias * LN2), form.bias, is_damped=True)
+    return _polynomial(r, (1, 1, *form.exp)) * _from_exponent(field, x.dtype)
+
+
 def _expm1(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
     r, first, second = _exp_factors(maximum(x, -(form.fraction_bits + 3) * LN2))
@@ -371,6 +378,7 @@ _CPU: _Formulas = {
     **_EVERYWHERE,
     **_EXACT_DIVISION,
     "exp": _exp,
+    "falling_exp": _falling_exp,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
@@ -397,8 +405,15 @@ _FORMULAS: Mapping[tuple[str, DType], _Formulas] = {
     (CPU, DType.float64): _CPU,
     (CPU, DType.float32): {**_CPU, **_CPU_FLOAT32},
     # CUDA's library is inlined, and has the hardware's exponential and reciprocal to draw on.
-    (CUDA, DType.float64): {**_EVERYWHERE, **_EXACT_DIVISION},
-    (CUDA, DType.float32): {**_EVERYWHERE, "normal_exp2": lambda x: function("exp2", x)},
+    (CUDA, DType.float64): {
+        **_EVERYWHERE,
+        **_EXACT_DIVISION,
+        "falling_exp": lambda x: function("exp", x),
+    },
+    (CUDA, DType.float32): {
+        **_EVERYWHERE,
+        "falling_exp": lambda x: function("normal_exp2", x * (1 / LN2)),
+    },
 }
 
 
@@ -429,7 +444,7 @@ def _combine(expr: Expr) -> Expr:
 def expand(roots: Sequence[Expr], provider: str) -> list[Expr]:
     """`roots` with no functions left but those to call in the provider's C math library.
 
-    For CUDA, float32 `fast_divide` may also remain: it is `__fdividef`.
+    For CUDA, float32 `fast_divide` and `normal_exp2` may also remain: the GPU has both.
     """
 
     def substitute(expr: Expr) -> Expr:

@@ -22,7 +22,7 @@ BODIES = [
     "t = Transpose<perm = [0, 2, 1]>(x)  y = Neg(t)",
     "t = Slice(x, last, first, last, back)  u = Concat<axis = -1>(t, x, t)  y = Neg(u)",
     "t = Pad(x, pads)  u = Gather<axis = -1>(t, picks)  y = Neg(u)",
-    't = Pad<mode = "reflect">(x, wide)  y = Neg(t)',
+    't = Pad<mode = "edge">(x, wide)  y = Neg(t)',
     "t = Add(x, w)  y = LayerNormalization(t, w)",
     "t = Mul(x, w)  u = Reshape(t, rows)  y = ReduceMax<keepdims = 0>(u, last)",
 ]

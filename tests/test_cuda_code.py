@@ -42,7 +42,7 @@ def test_kernels_stay_inside_their_tensors(sanitized):
     result = sanitized()
 
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout) >= 20, "each of five kernels is launched for four shapes"
+    assert int(result.stdout) >= 24, "each of six kernels is launched for four shapes"
 
 
 def test_the_sanitizer_catches_a_planted_overflow(sanitized):

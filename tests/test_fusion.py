@@ -247,6 +247,22 @@ ONE_KERNEL = {
         "(int8[N,S,64] x, int8[N,S,64] z) => (int8[N,S,64] y)",
         point=np.int8(3),
     ),
+    "rotary queries and keys, with the keys' heads repeated": block(
+        """q, k = Split<axis = 1>(x, heads)"""
+        + "".join(
+            f""" {v}0 = Slice({v}, start, middle, last)  {v}1 = Slice({v}, middle, end, last)
+            {v}2 = Neg({v}1)  {v}3 = Concat<axis = -1>({v}2, {v}0)
+            {v}4 = Mul({v}, c)  {v}5 = Mul({v}3, s)  {out} = Add({v}4, {v}5)"""
+            for v, out in (("q", "y"), ("k", "turned"))
+        )
+        + " z = Expand(turned, twice)",
+        "(float[N,5,S,64] x, float[S,64] c, float[S,64] s) => (float[N,4,S,64] y, float[N,2,S,64] z)",
+        heads=[4, 1],
+        start=[0],
+        middle=[32],
+        end=[64],
+        twice=[2, 1, 1],
+    ),
     "an op that ONNX Runtime lacks on CUDA": block(
         "y = Atan(x)", "(float[N,S] x) => (float[N,S] y)"
     ),

@@ -3,6 +3,8 @@
 #define DEVICE __device__ __forceinline__
 #define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
+struct Strided { long long address; PortNumber mode, stride[BOX_RANK]; };
+static_assert(sizeof(PortNumber) == 8 || sizeof(Strided) == NARROW_PORT, "as the host packs it");
 struct Work : Box { Strided port[PORTS]; };
 struct Launch { Work work[BOXES]; };
 
@@ -21,6 +23,11 @@ DEVICE unsigned short to_float16(float wide) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
     return bits;
+}
+DEVICE float normal_exp2f(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 #endif
 

@@ -14,7 +14,7 @@ from onnxfuse.custom_ops.cuda.primitives import c_type, memory_type, render
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, constant, in_order
 from onnxfuse.custom_ops.host import launches
-from onnxfuse.custom_ops.host.tables import Box, Mode, Outside, RuleKind, Strided
+from onnxfuse.custom_ops.host.tables import Box, Mode, Outside, RuleKind
 from onnxfuse.custom_ops.kernel import (
     Kernel,
     Level,
@@ -49,7 +49,7 @@ def boxes_per_launch(lowered: Lowered) -> int:
     for kind, numbers in map(tensors.parts_of, lowered.rules):
         # A Pad usually has four sides, and four corners too where it repeats elements.
         wanted += 0 if kind is not RuleKind.PAD else 3 if numbers == (Outside.NOTHING,) else 8
-    size = size_of(Box) + (len(lowered.loads) + len(lowered.destinations)) * size_of(Strided)
+    size = size_of(Box) + (len(lowered.loads) + len(lowered.destinations)) * launches.NARROW_PORT
     return min(wanted, MOST_BOXES, ARGUMENT_BYTES // size)
 
 
@@ -61,7 +61,8 @@ def cuda_source(lowered: Lowered) -> str:
         "PORTS": len(kernel.loads) + len(kernel.results),
         "BOXES": boxes_per_launch(lowered),
     }
-    return "\n".join([_enumeration(sizes), _prelude(), kernel_source(kernel)])
+    number = f"typedef {'long long' if kernel.reductions else 'int'} PortNumber;"
+    return "\n".join([_enumeration(sizes), number, _prelude(), kernel_source(kernel)])
 
 
 class _Variant(NamedTuple):
@@ -93,15 +94,11 @@ def _enumeration(constants: dict[str, int]) -> str:
 
 @functools.cache
 def _prelude() -> str:
-    shared = "THREADS ROW_THREADS PLACES HELD STREAMED TILE"
+    shared = "THREADS ROW_THREADS PLACES HELD STREAMED TILE BOX_RANK NARROW_PORT"
     constants = {name: getattr(launches, name) for name in shared.split()}
     lines = [_enumeration(constants), _enumeration({mode.name: mode.value for mode in Mode})]
-    for struct in (Box, Strided):
-        members = (
-            name + (f"[{field.count}]" if field.count else "")
-            for name, field in fields(struct).items()
-        )
-        lines.append(f"struct {struct.__name__} {{ long long {', '.join(members)}; }};")
+    members = (name + (f"[{f.count}]" if f.count else "") for name, f in fields(Box).items())
+    lines.append(f"struct Box {{ long long {', '.join(members)}; }};")
     fixed = resources.files(__package__).joinpath("prelude.cuh").read_text("utf-8")
     return "\n".join([*lines, fixed])
 

@@ -11,19 +11,24 @@ from onnxfuse.custom_ops.host.boxes import (
 )
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.system import find_symbol, open_library
-from onnxfuse.custom_ops.host.tables import NONE, Box, Image, Mode, Program, Run
+from onnxfuse.custom_ops.host.tables import BOX_RANK, NONE, Box, Image, Mode, Program, Run
 from onnxfuse.custom_ops.native.language import (
     Address,
     Struct,
     call,
     filled_at_run_time,
     int32,
+    libc,
     local,
+    poke,
+    size_of,
     view,
 )
 
 REACH = 1 << 28
 """With six loops of this many bytes, a kernel's offsets still fit in 32 bits."""
+NARROW_PORT = 40
+"""The bytes of a `Strided` in an elementwise kernel's argument."""
 LONGEST_ROW = (1 << 31) - (1 << 20)
 VECTORS, ELEMENTS, HELD_ROWS, HELD_ELEMENTS = 0, 1, 2, 3
 """A region's kernels. Those for single elements serve what 16-byte accesses cannot."""
@@ -156,6 +161,7 @@ def launch(run: Run, boxes: int, count: int) -> None:
         most, total = max(most, box.shares), total + box.shares
     # Every box gets as many blocks. Beside thin boxes, a large one's blocks take several shares.
     blocks = min(most, max(parts(total, count), 16 * FULL_GRID // THREADS))
+    narrow(program, boxes, count)
     start(run, VECTORS if has_vectors else ELEMENTS, boxes, count, blocks, THREADS)
 
 
@@ -206,6 +212,22 @@ def choose_modes(program: Program, box: Box) -> bool:
             port.mode = Mode.EACH
         has_vectors = has_vectors and port.mode != Mode.EACH
     return has_vectors and is_near(program, box)
+
+
+def narrow(program: Program, boxes: int, count: int) -> None:
+    """Rewrites boxes with strides of 32 bits, which `REACH` allows, so that more fit a launch."""
+    target = boxes
+    for number in range(count):
+        box = box_at(program, boxes, number)
+        libc("memmove", target, box, size_of(Box))
+        target += size_of(Box)
+        for position in range(program.load_count + program.store_count):
+            port = ports_of(box)[position]
+            poke(target, 8, port.address)
+            poke(target + 8, 4, port.mode)
+            for loop in range(BOX_RANK):
+                poke(target + 12 + 4 * loop, 4, port.stride[loop])
+            target += NARROW_PORT
 
 
 def is_near(program: Program, box: Box) -> bool:

@@ -24,7 +24,8 @@ from onnxfuse.custom_ops.native.language import (
 TILE = 16384
 STAGED_TILE = 1024
 """Elements in a tile that has staged ports: 4 KiB of float32 each, so that all stay in L1."""
-TRANSPOSED_RUN, TRANSPOSED_ROWS = 64, 32
+TRANSPOSED_RUN, TRANSPOSED_ROWS = 256, 64
+"""A transposed tile. Of those tried on six transposes, from 16 to 1,024 each way, the fastest."""
 TURNED_TILE = 1 << 16
 TASK_COST = 1 << 19
 """Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
@@ -273,11 +274,15 @@ def transpose_plane(
     rows: int,
     size: int,
 ) -> None:
-    """Fills `rows` rows of `length` from columns, in squares of 8. The last ones overlap others."""
-    for first in range(0, length, 8):
-        column = min(first, length - 8)
-        for top in range(0, rows, 8):
-            row = min(top, rows - 8)
+    """Fills `rows` rows of `length` from columns, in squares of 8. The last ones overlap others.
+
+    The side whose lines lie far apart has them finished first: they may share a set of the cache.
+    """
+    is_along_target = abs(target_pitch) > abs(source_pitch)
+    for outer in range(0, rows if is_along_target else length, 8):
+        for inner in range(0, length if is_along_target else rows, 8):
+            row = min(outer if is_along_target else inner, rows - 8)
+            column = min(inner if is_along_target else outer, length - 8)
             there = target + row * target_pitch + column * size
             here = source + column * source_pitch + row * size
             if size == 4:

@@ -278,12 +278,13 @@ class _Function:
         def row(start: str, pitch: str, number: int) -> str:
             return self.pointer(self.word(f"add i64 {start}, {let(f'mul i64 {pitch}, {number}')}"))
 
+        # No hardware prefetcher follows this many rows.
+        for start, pitch in ((source, source_pitch), (target, target_pitch)):
+            for number in range(8):
+                ahead = let(f"getelementptr i8, ptr {row(start, pitch, number)}, i64 128")
+                self.out.do(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
         rows = [let(f"load {kind}, ptr {row(source, source_pitch, n)}, align 1") for n in range(8)]
-        for bit in (
-            1,
-            2,
-            4,
-        ):  # exchange one bit of the row's number with the same bit of the column's
+        for bit in (1, 2, 4):  # exchanges that bit of the row's number with the column's
             orders = [
                 [lane & ~bit | high | (8 if lane & bit else 0) for lane in range(8)]
                 for high in (0, bit)

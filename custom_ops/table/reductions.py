@@ -86,7 +86,7 @@ def _shifted(x: Tensor, axis: int | None, opset: int) -> tuple[Tensor, Tensor, T
     else:
         rows = _from_axis(x, 1 if axis is None else axis)
     shifted = apply(operator.sub, x, Reduced(x.dtype, rows, MAX_OF_NUMBERS, x))
-    powers = apply(partial(function, "exp"), shifted)
+    powers = apply(partial(function, "falling_exp"), shifted)
     return shifted, powers, _sum(powers, rows)
 
 

@@ -31,6 +31,7 @@ extern "C" double fma(double, double, double);
 extern "C" float fmaf(float, float, float);
 
 inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.0f : a / b; }
+inline float normal_exp2f(float x) { return x < -126 ? 0 : exp2f(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 inline float from_float16(unsigned short bits) {
