@@ -75,6 +75,33 @@ def test_shapes_of_single_ops_are_those_of_a_run(node, size):
     assert_holds(exposed, truth(exposed, random_feeds(model, N=2, H=9, W=14)))
 
 
+def test_dimensions_that_cannot_be_one_broadcast_only_when_equal():
+    model = parse("""g (float[M] a, float[N] b) => (float[] y) {
+        aa = Concat<axis = 0>(a, a)  bb = Concat<axis = 0>(b, b)  y = Add(aa, bb)
+    }""")
+    facts, v = analyse(model)
+
+    assert facts.shape(v["a"]) == facts.shape(v["b"])
+    assert facts.shape(v["y"]) == facts.shape(v["aa"])
+    for m, n in [(0, 1), (1, 0), (1, 2)]:
+        with pytest.raises(Exception, match="broadcast"):
+            truth(model, random_feeds(model, M=m, N=n))
+
+
+@pytest.mark.parametrize("length", [0, 1, 5])
+def test_the_last_element_broadcasts_to_its_source(length):
+    model = parse(
+        "g (float[N] x) => (float[] y) { last = Slice(x, start, end)  y = Div(x, last) }",
+        start=[-1],
+        end=[2**63 - 1],
+    )
+    exposed = expose(model)
+    facts, v = analyse(model)
+
+    assert facts.shape(v["y"]) == facts.shape(v["x"])
+    assert_holds(exposed, truth(exposed, random_feeds(model, N=length)))
+
+
 def test_a_shared_name_is_a_hint_and_no_proof():
     model = parse("""g (float[N,8] a, float[N,8] b, float[-1,8] c) => (float[5,8] y)
         <float[3,8] s> {

@@ -174,6 +174,10 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
+def is_never_one(dim: Dim) -> bool:
+    return low(dim) > 1 or math.gcd(*terms_of(dim).values()) > 1
+
+
 def _factors(dim: Dim) -> set[Dim]:
     """Numbers of which one is zero exactly when `dim` is."""
     if isinstance(dim, Polynomial) and len(dim.terms) == 1:
@@ -299,9 +303,9 @@ def _ordered(dims: Iterable[Dim]) -> Shape:
 
 
 def _is_capped(dim: Dim, others: set[Dim]) -> bool:
-    """Whether `dim` is min(n, limit) for an n in `others`: both broadcast only when it is n."""
+    """Whether `dim` is min(n, limit) for an n in `others`: the two broadcast only to n."""
     atom = atom_of(dim)
     if atom is None or atom.kind != "min":
         return False
     limit, length = atom.arguments
-    return isinstance(limit, int) and limit > 1 and resolve(length) in others
+    return isinstance(limit, int) and limit > 0 and resolve(length) in others

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxfuse.patterns.facts import views
-from onnxfuse.patterns.facts.dims import Dim, Shape, Symbols, example, low
+from onnxfuse.patterns.facts.dims import Dim, Shape, Symbols, example, is_never_one, low, resolve
 from onnxfuse.patterns.facts.info import Site, Unproven, integers, normalize
 
 # A rule gives the first output's shape, or a list for the leading outputs.
@@ -34,6 +34,9 @@ def _elementwise(site: Site) -> Shape:
             for fixed, dim in ((a, b), (b, a)):
                 if isinstance(fixed, int) and fixed > 1 and not isinstance(dim, int):
                     site.symbols.exclude_zero(dim)  # Only 1 and n broadcast against n.
+            if a != b and is_never_one(a) and is_never_one(b):
+                site.require_equal(a, b)
+                shape, other = tuple(map(resolve, shape)), site.shape(index)
         shape = broadcast(site.symbols, shape, other)
     return shape
 

@@ -181,6 +181,8 @@ def _slice_length(site: Site, length: Dim, start: Dim, end: Dim, step: Dim) -> D
         raise Unproven
 
     first, last = position(start), position(end)
+    if last == length and step == 1 and isinstance(start, int) and -ENDLESS < start < 0:
+        return symbols.minimum(-start, length)
     return last if first == 0 and step == 1 else symbols.steps(last - first, step)
 
 
