@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -165,6 +166,114 @@ def test_heads_folded_into_the_batch():
         t = Transpose<perm = [0, 2, 1, 3]>(o4)  y = Reshape(t, join)""",
     )
     assert op_types(check(model, random_feeds(model))) == ["Neg", "Tanh", "Abs", "Attention"]
+
+
+FOLD = """
+    minus = Constant<value_ints = [-1]>()  two = Constant<value_ints = [2]>()
+    eight = Constant<value_ints = [8]>()
+    b = Shape<end = 1>(x)  n = Shape<start = 2, end = 3>(x)  bh = Mul(b, two)
+    flat = Concat<axis = 0>(bh, n, eight)  full = Concat<axis = 0>(b, two, n, eight)
+    flat_scores = Concat<axis = 0>(bh, n, n)  full_scores = Concat<axis = 0>(b, two, n, n)
+    q4 = Neg(x)  k4 = Tanh(x)  v4 = Abs(x)
+    q = Reshape<allowzero = 1>(q4, flat)  k3 = Reshape<allowzero = 1>(k4, flat)
+    v = Reshape<allowzero = 1>(v4, flat)  k = Transpose<perm = [0, 2, 1]>(k3)"""
+UNFOLD = """
+    e = Softmax(m)  p = Reshape<allowzero = 1>(e, flat_scores)  o = MatMul(p, v)
+    o4 = Reshape<allowzero = 1>(o, full)
+    t = Transpose<perm = [0, 2, 1, 3]>(o4)  y = Reshape(t, join)"""
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("sizes", [{"B": 3, "S": 5}, {"B": 1, "S": 1}])
+def test_a_bias_on_folded_heads_as_in_bloom(dtype, sizes):
+    model = model_of(
+        "float[B,2,S,8] x, float[B,2,S] slopes, float[B,1,1,S] mask",
+        f"""{FOLD} row = Constant<value_ints = [1]>()  rows = Concat<axis = 0>(bh, row, minus)
+        alibi = Reshape(slopes, rows)  {SCORES}  biased = Add(s, alibi)
+        s4 = Reshape<allowzero = 1>(biased, full_scores)  m = Add(s4, mask) {UNFOLD}""",
+        dtype,
+    )
+    feeds = random_feeds(model, **sizes)
+    feeds["mask"] = np.where(feeds["mask"] > 0, 0, -1e4).astype(dtype)
+
+    assert "Transpose" not in op_types(check(model, feeds))
+
+
+def test_a_fully_masked_row_keeps_its_bias_in_float16():
+    middle = f"{SCORES} biased = Add(s, bias)  m = Add(biased, mask) {SOFTMAX}"
+    model = self_attention(", float[2,S,S] bias, float[B,1,1,S] mask", middle, dtype=np.float16)
+    feeds = random_feeds(model, B=2, S=5)
+    # Sums with the lowest float16 are exact in float32 for these.
+    feeds["x"][0], feeds["bias"] = np.arange(5)[:, None] * -16, np.round(feeds["bias"] * 4)
+    feeds["x"][0, 0], feeds["mask"][0] = 0, -65504
+
+    check(model, feeds)
+
+
+@pytest.mark.parametrize("sizes", [{"B": 3, "S": 5}, {"B": 0, "S": 5}, {"B": 2, "S": 0}])
+def test_folded_operands_that_also_make_the_bias_as_in_deberta(sizes):
+    model = model_of(
+        "float[B,2,S,8] x, bool[B,1,S,S] mask",
+        f"""{FOLD} {SCORES} near = Transpose<perm = [0, 2, 1]>(q)  far = MatMul(k3, near)
+        bias = Sin(far)  biased = Add(s, bias)  s4 = Reshape<allowzero = 1>(biased, full_scores)
+        m = Where(mask, lowest, s4) {UNFOLD}""",
+    )
+    feeds = random_feeds(model, **sizes)
+    feeds["mask"][:1] = True
+    check(model, feeds)
+
+
+@pytest.mark.parametrize("length", [5, 8])
+def test_sequence_first_with_a_traced_length_as_in_torch_multihead_attention(length):
+    model = model_of(
+        "float[S,B,16] x",
+        f"""n = Shape<end = 1>(x)  b = Shape<start = 1, end = 2>(x)
+        two = Constant<value_ints = [2]>()  eight = Constant<value_ints = [8]>()
+        traced = Constant<value_ints = [{length}]>()  rows = Constant<value_ints = [-1, 16]>()
+        bh = Mul(b, two)  any = Concat<axis = 0>(n, bh, eight)
+        fixed = Concat<axis = 0>(traced, bh, eight)
+        q0 = Neg(x)  q1 = Reshape(q0, any)  q = Transpose<perm = [1, 0, 2]>(q1)
+        k0 = Tanh(x)  k1 = Reshape(k0, fixed)  k = Transpose<perm = [1, 2, 0]>(k1)
+        v0 = Abs(x)  v1 = Reshape(v0, fixed)  v = Transpose<perm = [1, 0, 2]>(v1)
+        {SCORES}  p = Softmax(s)  o = MatMul(p, v)
+        t = Transpose<perm = [1, 0, 2]>(o)  y = Reshape(t, rows)""",
+    )
+    check(model, random_feeds(model, S=length, B=3))
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes"),
+    [("B,C", (3, 3)), ("B,C", (1, 3)), ("B,C", (3, 1)), ("1,C", (1, 3)), ("B,1", (3, 1))],
+)
+def test_batches_of_different_names_may_broadcast(names, sizes):
+    queries, keys = names.split(",")
+    model = model_of(
+        f"float[{queries},S,16] q3, float[{keys},T,16] k3",
+        f"v3 = Abs(k3) {HEADS} m = MatMul(q, k) {SOFTMAX} {JOIN}",
+    )
+    check(model, random_feeds(model, B=sizes[0], C=sizes[1], S=3, T=4))
+
+
+def test_each_cache_may_name_its_length_differently():
+    model = model_of(
+        "float[B,2,S,8] q, float[B,2,P,8] keys, float[B,2,Q,8] v, float[B,1,S,T] mask",
+        f"k = Transpose<perm = [0, 1, 3, 2]>(keys) {SCORES} m = Add(s, mask) {SOFTMAX} {JOIN}",
+    )
+    check(model, random_feeds(model, B=2, S=3, P=7, Q=7, T=7), is_swapped=False)
+
+
+def test_a_mask_that_stretches_the_scores_is_no_match():
+    model = model_of(
+        "float[B,2,1,8] q, float[B,2,8,T] k, float[B,2,T,8] v, float[S,T] mask",
+        f"{SCORES} m = Add(s, mask) {SOFTMAX} {JOIN}",
+    )
+    assert not fused(model).functions
+
+
+def test_a_recipe_of_format_1_is_still_swapped():
+    functions = onnx.load(Path(__file__).parent / "data" / "format_1.onnx").functions
+
+    assert [f.name for f in functions if swap_attention(f)] == ["Attention"]
 
 
 @pytest.mark.parametrize(

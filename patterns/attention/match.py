@@ -13,7 +13,7 @@ from onnxfuse.patterns.attention.masks import is_finite, joint_axes
 from onnxfuse.patterns.attention.recipe import MaskStep, Operand, Recipe
 from onnxfuse.patterns.editing import Editor, attribute, is_quantized
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.facts.dims import Shape, divide_exactly
+from onnxfuse.patterns.facts.dims import Dim, Shape, divide_exactly
 
 MAX_STEPS = 8  # Nodes between the first product and the Softmax, or before an operand.
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
@@ -55,6 +55,7 @@ class _Matcher:
     nodes: list[ir.Node] = field(default_factory=list)
     inputs: list[ir.Value] = field(default_factory=list)
     masks: list[ir.Value] = field(default_factory=list)
+    mask_shapes: list[Shape] = field(default_factory=list)
     scale: float = 1.0
 
     def match(self, softmax: ir.Node) -> Match:
@@ -67,27 +68,29 @@ class _Matcher:
         if self.folded:
             after.append(self._next(second, "Reshape") or _fail())
             self.heads = _number_of(self._shape(after[-1].outputs[0])[1:][:1])
+        lengths = self._shape(first.outputs[0], facts)[-2:]
         for node in path + after:
-            _require(node.op_type != "Reshape" or self._folds_heads(node))
-        scores, q, k, v = map(self._unfolded, (softmax.inputs[0], *first.inputs, second.inputs[1]))
-        _require(len(scores) in (3, 4))
+            _require(node.op_type != "Reshape" or self._folds_heads(node, lengths))
+        scores, product = self._unfolded(softmax.inputs[0]), self._unfolded(first.outputs[0])
+        q, k, v = map(self._unfolded, (*first.inputs, second.inputs[1]))
+        _require(len(scores) == len(product) in (3, 4))
         layout = "bhsd" if len(scores) == 4 else "bsd"
         self.heads = _number_of(scores[1:2]) if len(scores) == 4 else 1
         dtype, depth, value_depth = facts.dtype(first.outputs[0]), _number_of(q), _number_of(v)
-        _require(len(q) == len(k) == len(v) == len(scores) and q[0] == k[0] == v[0])
-        _require(q[-2] == scores[-2] and k[-1] == scores[-1])
-        _require(q[0] == scores[0] or not isinstance(q[0], int))
+        _require(len(q) == len(k) == len(v) == len(scores) and k[0] == v[0])
+        # A mask must not stretch the product. The op checks that for the dynamic dimensions.
+        for axis in (0, -2, -1):
+            _require(product[axis] == scores[axis] or not isinstance(product[axis], int))
         if dtype is None or dtype != facts.dtype(second.outputs[0]):
             raise NoMatch
 
         steps = self._steps(first, path)
-        query = self._operand(first.inputs[0], layout)
-        key = self._operand(first.inputs[1], layout[:-2] + "ds")
-        value = self._operand(second.inputs[1], layout, scaled=False)
+        query = self._operand(first.inputs[0], layout, product[0])
+        key = self._operand(first.inputs[1], layout[:-2] + "ds", product[0])
+        value = self._operand(second.inputs[1], layout, product[0], scaled=False)
         _require(not query.shared and 0 < self.scale < math.inf)
         self.nodes += [first, *path, softmax, *after]
         output = self._output(layout, self.heads * value_depth)
-        lengths = self._shape(first.outputs[0], facts)[-2:]
         recipe = Recipe(
             dtype=dtype.numpy().name,
             rank=len(scores),
@@ -101,7 +104,7 @@ class _Matcher:
             output=output,
             square=lengths[0] == lengths[1],
             steps=tuple(steps),
-            mask=joint_axes([self._mask_shape(mask) for mask in self.masks], scores),
+            mask=joint_axes(self.mask_shapes, scores),
             finite=is_finite(self.editor, steps, self.masks),
             zeroes_nan=zeroes_nan,
         )
@@ -116,16 +119,17 @@ class _Matcher:
             return shape
         return (divide_exactly(shape[0], self.heads) or _fail(), self.heads, *shape[1:])
 
-    def _mask_shape(self, mask: ir.Value) -> Shape:
-        shape = self.promised.shape(mask)
-        return _fail() if shape is None else shape
+    def _folds_heads(self, reshape: ir.Node, lengths: Shape = ()) -> bool:
+        """Whether a Reshape only joins the batch and head axes, or parts them.
 
-    def _folds_heads(self, reshape: ir.Node) -> bool:
-        """Whether a Reshape only joins the batch and head axes, or parts them."""
+        The scores keep the `lengths` of the product in every run in which the op takes the mask.
+        """
         values = (reshape.inputs[0], reshape.outputs[0])
-        before, after = (self._shape(value, self.editor.facts) for value in values)
-        same = self._unfolded(values[0]) == self._unfolded(values[1])
-        return self.folded and same and before[-2:] == after[-2:]
+        before, after = (self.editor.facts.shape(value) or () for value in values)
+        if not self.folded or min(len(before), len(after)) < 3:
+            return False
+        kept = all(after[axis] in (before[axis], *lengths[axis:][:1]) for axis in (-2, -1))
+        return kept and self._unfolded(values[0]) == self._unfolded(values[1])
 
     def _input(self, value: ir.Value | None) -> int:
         self.inputs.append(value or _fail())
@@ -183,18 +187,27 @@ class _Matcher:
                 self.scale *= factor
                 steps += [MaskStep("scale", number=factor)] if steps else []
             else:
-                _require(len(self._shape(scores)) == len(self._unfolded(node.outputs[0])))
-                self.masks.append(others[0] or _fail())
+                index, folded = self._input(others[0]), self._mask(others[0], scores)
                 if node.op_type == "Add":
                     _require(facts.dtype(others[0]) == dtype)
-                    steps.append(MaskStep("add", self._input(others[0])))
+                    steps.append(MaskStep("add", index, folded=folded))
                 else:
                     fill = self._number(others[1], scores) or _fail()
                     _require(fill < 0)
                     kept = node.inputs[1] is scores
-                    steps.append(MaskStep("keep" if kept else "drop", self._input(others[0]), fill))
+                    steps.append(MaskStep("keep" if kept else "drop", index, fill, folded))
             scores = node.outputs[0]
         return steps
+
+    def _mask(self, mask: ir.Value | None, scores: ir.Value) -> bool:
+        """Takes in a mask, and returns whether it has the heads folded into its batch."""
+        shape, rank = self.promised.shape(mask), len(self._shape(scores))
+        if mask is None or shape is None or len(shape) > rank:
+            raise NoMatch
+        folded = self.folded and len(shape) == rank == 3 and shape[0] != 1
+        self.masks.append(mask)
+        self.mask_shapes.append(self._unfolded(mask) if folded else shape)
+        return folded
 
     def _weights(self, softmax: ir.Node) -> tuple[list[ir.Node], bool]:
         """The nodes after the Softmax up to the second product, and whether they zero NaN."""
@@ -219,38 +232,40 @@ class _Matcher:
         _require(nodes[-1].op_type == "MatMul")
         return nodes[1:], zeroes_nan
 
-    def _operand(self, value: ir.Value | None, layout: str, scaled: bool = True) -> Operand:
+    def _operand(
+        self, value: ir.Value | None, layout: str, batch: Dim, scaled: bool = True
+    ) -> Operand:
         """Follows an operand back through transposes, scales and the split into heads."""
-        own = self._unfolded(value)[1] if "h" in layout else 1
+        shape = self._unfolded(value)
+        own = shape[1] if "h" in layout else 1
         _require(own in (1, self.heads))
+        if len(self._shape(value)) < len(layout):
+            _require(shape[0] == batch)  # Folded, one batch does not broadcast against several.
+            layout = layout.replace("bh", "f")
         taken = []
         for _ in range(MAX_STEPS):
             node = self._private(value, "Div", "Mul", "Reshape", "Transpose")
             if node is None:
                 break
-            perm = list(attribute(node, "perm", ()))
-            if perm and len(perm) < len(layout):
-                _require(perm[0] == 0)
-                perm = [0, *(axis + 1 for axis in perm)]
-            if perm:
+            if perm := list(attribute(node, "perm", ())):
                 value = node.inputs[0]
                 layout = "".join(layout[perm.index(axis)] for axis in range(len(perm)))
-            elif node.op_type == "Reshape" and len(self._shape(value)) < len(layout):
-                _require(self._folds_heads(node))
+            elif node.op_type == "Reshape" and layout[0] == "f" and self._folds_heads(node):
                 value = node.inputs[0]
+                layout = layout.replace("f", "bh") if len(self._shape(value)) == 4 else layout
             elif scaled and node.op_type in ("Div", "Mul") and (scaling := self._scaling(node)):
                 value = scaling[0]
                 self.scale *= scaling[1]
             else:
                 break
             taken.append(node)
-        _require(len(self._shape(value)) == len(layout))
         split = self._private(value, "Reshape")
         if split and layout == "bshd" and self._splits_heads(split):
             value, layout = split.inputs[0], "bse"
             taken.append(split)
         self.nodes += reversed(taken)
-        return Operand(self._input(value), "bse" if layout == "bsd" else layout, own != self.heads)
+        layout = "bse" if layout == "bsd" else layout
+        return Operand(self._input(value), layout, own != self.heads, shape[0] != batch)
 
     def _splits_heads(self, reshape: ir.Node) -> bool:
         values = (reshape.inputs[0], reshape.outputs[0])

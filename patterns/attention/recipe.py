@@ -15,12 +15,14 @@ class Operand:
     """The query, key or value.
 
     `layout` names its axes: b(atch), h(ead), s(equence), d(epth). "bse" has the heads side by
-    side in its last axis. `shared` marks one head that serves all.
+    side in its last axis, and an f is the batch and the heads folded into one. `shared` marks one
+    head that serves all, and `broadcast` a batch that may be 1 where the product's is not.
     """
 
     input: int
     layout: str
     shared: bool = False
+    broadcast: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ class MaskStep:
     """One thing done to the scores.
 
     "add" adds an input. "keep" and "drop" put `number` where a boolean input is false, or true.
-    "scale" multiplies by `number`, and so also the masks before it.
+    "scale" multiplies by `number`, and so also the masks before it. A `folded` input's first axis
+    is the batch and the heads in one.
     """
 
     kind: Literal["add", "keep", "drop", "scale"]
     input: int = 0
     number: float = 0.0
+    folded: bool = False
 
 
 @dataclass(frozen=True)

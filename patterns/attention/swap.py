@@ -79,10 +79,9 @@ class _Body:
         self.nodes.append(onnx.helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
-    def number(self, value: float) -> str:
-        return self.op(
-            "Constant", value=onnx.numpy_helper.from_array(np.array(value, self.recipe.dtype))
-        )
+    def number(self, value: float, dtype: str = "") -> str:
+        array = np.array(value, dtype or self.recipe.dtype)
+        return self.op("Constant", value=onnx.numpy_helper.from_array(array))
 
     def integers(self, *values: int) -> str:
         return self.op("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.int64)))
@@ -95,7 +94,19 @@ class _Body:
     def length(self, value: str, axis: int) -> str:
         return self.op("Gather", self.op("Shape", value), self.integers(axis))
 
+    def unfold(self, value: str, axis: int) -> str:
+        """Parts one of three axes into the batch and the heads. With a -1, empty tensors fail."""
+        value = self.along("Unsqueeze", value, axis + 1, input_since=13)
+        divisor, factor = (
+            self.integers(*(self.recipe.heads if i == place else 1 for i in range(4)))
+            for place in (axis, axis + 1)
+        )
+        target = self.op("Mul", self.op("Div", self.op("Shape", value), divisor), factor)
+        return self.op("Reshape", value, target)
+
     def arrange(self, value: str, layout: str, wanted: str, heads: int, depth: int) -> str:
+        if "f" in layout:
+            value, layout = self.unfold(value, layout.index("f")), layout.replace("f", "bh")
         if layout == wanted:
             return value
         if layout == "bse":
@@ -114,6 +125,10 @@ class _Body:
             return self.op("Expand", value, self.integers(self.recipe.heads, 1, 1))
         return value
 
+    def broadcast(self, value: str, layout: str, other: str) -> str:
+        ones = self.integers(*[1] * (len(layout) - 1))
+        return self.op("Expand", value, self.op("Concat", self.length(other, 0), ones, axis=0))
+
     def attend(self) -> None:
         recipe = self.recipe
         # The op takes keys and values both as "bse", or both as a cache holds them.
@@ -123,9 +138,14 @@ class _Body:
         layout = "bhsd" if cached else "bse"
         query = self.operand(recipe.query, "bse", recipe.depth)
         key = self.operand(recipe.key, layout, recipe.depth)
-        inputs = [query, key, self.operand(recipe.value, layout, recipe.value_depth)]
+        value = self.operand(recipe.value, layout, recipe.value_depth)
+        if recipe.query.broadcast:
+            query = self.broadcast(query, "bse", key)
+        if recipe.key.broadcast:
+            key, value = self.broadcast(key, layout, query), self.broadcast(value, layout, query)
+        inputs = [query, key, value]
         if recipe.steps:
-            mask = self.mask(query, key, layout.index("s"))
+            mask = self.expand(self.mask(), query, key, layout.index("s"))
             inputs += ["", "", self.floor(mask)]
         result = self.op(
             "MultiHeadAttention",
@@ -139,19 +159,38 @@ class _Body:
             result, layout = self.answer_empty_rows(result, mask)
         self.arrange(result, layout, recipe.output, recipe.heads, recipe.value_depth)
 
-    def mask(self, query: str, key: str, key_axis: int) -> str:
-        """All masks as one to add, of the shape [batch or 1, heads or 1, queries, keys]."""
+    def mask(self) -> str:
+        """All masks as one to add."""
         recipe, mask = self.recipe, ""
+        widened = recipe.dtype == "float16" and len(recipe.steps) > 1 and recipe.mask != ""
+        dtype = "float32" if widened else recipe.dtype
         for step in recipe.steps:
             given = self.inputs[step.input]
+            if step.folded:
+                given = self.unfold(given, 0)
             if step.kind == "scale":
-                mask = self.op("Mul", mask, self.number(step.number))
+                mask = self.op("Mul", mask, self.number(step.number, dtype))
             elif step.kind == "add":
+                given = self.op("Cast", given, to=onnx.TensorProto.FLOAT) if widened else given
                 mask = self.op("Add", mask, given) if mask else given
             else:
-                choices = [mask or self.number(0), self.number(min(step.number, _SWALLOWS))]
+                fill = self.number(min(step.number, _SWALLOWS), dtype)
+                choices = [mask or self.number(0, dtype), fill]
                 mask = self.op("Where", given, *(choices if step.kind == "keep" else choices[::-1]))
-        axes = recipe.mask
+        return self.narrow(mask) if widened else mask
+
+    def narrow(self, mask: str) -> str:
+        """Rounds to float16 after a shift of each row, which a softmax does not see.
+
+        Otherwise, in a fully masked row, the lowest number would swallow a bias.
+        """
+        top = self.along("ReduceMax", mask, len(self.recipe.mask) - 1, input_since=18)
+        shifted = self.op("Sub", mask, self.op("Max", top, self.number(_SWALLOWS, "float32")))
+        return self.op("Cast", shifted, to=onnx.TensorProto.FLOAT16)
+
+    def expand(self, mask: str, query: str, key: str, key_axis: int) -> str:
+        """The mask in the shape [batch or 1, heads or 1, queries, keys]."""
+        recipe, axes = self.recipe, self.recipe.mask
         if len(axes) == recipe.rank == 3:
             mask, axes = self.along("Unsqueeze", mask, 1, input_since=13), f"{axes[0]}1{axes[1:]}"
         if len(axes) == 4 and axes.endswith("st"):
