@@ -256,7 +256,7 @@ ONE_KERNEL = {
             for v, out in (("q", "y"), ("k", "turned"))
         )
         + " z = Expand(turned, twice)",
-        "(float[N,5,S,64] x, float[S,64] c, float[S,64] s) => (float[N,4,S,64] y, float[N,2,S,64] z)",
+        "(float[N,5,S,64] x, float[S,64] c, float[S,64] s) => (float[] y, float[] z)",
         heads=[4, 1],
         start=[0],
         middle=[32],
