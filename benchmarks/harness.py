@@ -6,11 +6,13 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
+from onnxfuse.files import loading, saving
 from onnxfuse.measuring.running import session_options
 from onnxfuse.runtime import providers
 
@@ -23,6 +25,22 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each row")
     parser.add_argument("--peers", action="store_true", help="also time those that are installed")
     return parser
+
+
+def with_models(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds the models to measure."""
+    samples = sorted(Path(__file__).parents[1].glob("samples/*.onnxtxt"))
+    about = "files, or folders with model.onnx; default: the samples"
+    parser.add_argument("models", nargs="*", type=Path, default=samples, help=about)
+    return parser
+
+
+def model_file(model: Path, folder: Path) -> Path:
+    """A model in the binary form that every tool reads. Another form is converted into `folder`."""
+    path = model / "model.onnx" if model.is_dir() else model
+    if path.suffix != ".onnx":
+        saving.save(loading.load(path), path := folder / "original.onnx")
+    return path
 
 
 def chosen_providers(provider: str | None, **cuda_options: str) -> list[Any]:

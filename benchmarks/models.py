@@ -18,10 +18,18 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 import peers
-from harness import arguments, chosen_providers, geometric_mean, options, print_row
+from harness import (
+    arguments,
+    chosen_providers,
+    geometric_mean,
+    model_file,
+    options,
+    print_row,
+    with_models,
+)
 
 import onnxfuse
-from onnxfuse.files import loading, saving
+from onnxfuse.files import loading
 from onnxfuse.measuring import feeds
 from onnxfuse.measuring.timing import bound_runner, race, speedup
 
@@ -32,12 +40,10 @@ GRAPH = ", CUDA graph"
 class Contest:
     """One model, loaded in every way that works."""
 
-    def __init__(self, path: Path, folder: Path, given: Any) -> None:
+    def __init__(self, model: Path, folder: Path, given: Any) -> None:
         self.given, self.providers = given, chosen_providers(given.provider)
         self.on_gpu = len(self.providers) > 1
-        self.path = path if path.suffix == ".onnx" else folder / "original.onnx"
-        if self.path != path:
-            saving.save(loading.load(path), self.path)
+        self.path = model_file(model, folder)
         onnxfuse.optimize(self.path).save(fused := folder / "fused.onnx")
         self.sessions: dict[str, Any] = {
             name: kind.InferenceSession(file, options(given.threads), self.providers)
@@ -92,19 +98,15 @@ def error(actual: list[Any], expected: list[Any]) -> str:
 
 def main() -> None:
     """Prints a Markdown table."""
-    parser = arguments(__doc__)
-    samples = sorted(Path(__file__).parents[1].glob("samples/*.onnxtxt"))
-    parser.add_argument("models", nargs="*", type=Path, default=samples)
-    given = parser.parse_args()
+    given = with_models(arguments(__doc__)).parse_args()
     ours = ["onnxfuse"] + ["onnxfuse" + GRAPH] * (len(chosen_providers(given.provider)) > 1)
     print_row("Model", "Inputs", "ORT, ms", *ours, "Error", "Peers", is_header=True)
     ratios: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for model in given.models:
-        path = model / "model.onnx" if model.is_dir() else model
         with tempfile.TemporaryDirectory() as folder:
-            contest = Contest(path, Path(folder), given)
+            contest = Contest(model, Path(folder), given)
             for source in sorted(model.glob("inputs*.npz")) or [None]:
-                inputs = next(feeds.candidates(loading.load(path), source, None))
+                inputs = next(feeds.candidates(loading.load(contest.path), source, None))
                 expected = contest.sessions["ORT"].run(None, inputs)
                 # With CUDA graphs, the third run is the first replay.
                 actual = [[contest.sessions[n].run(None, inputs) for _ in range(3)] for n in ours]

@@ -13,9 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import arguments, chosen_providers, print_row
-
-from onnxfuse.files import loading, saving
+from harness import arguments, chosen_providers, model_file, print_row, with_models
 
 LOAD = """
 import sys, time, onnxruntime
@@ -53,10 +51,7 @@ def timed(*command: object, cache: str | None = None) -> float:
 
 def main() -> None:
     """Prints a Markdown table."""
-    parser = arguments(__doc__)
-    samples = sorted(Path(__file__).parents[1].glob("samples/*.onnxtxt"))
-    parser.add_argument("models", nargs="*", type=Path, default=samples)
-    given = parser.parse_args()
+    given = with_models(arguments(__doc__)).parse_args()
     providers = chosen_providers(given.provider)
     plain, ours = (
         LOAD.format(module=name, providers=providers) for name in ("onnxruntime", "onnxfuse")
@@ -65,12 +60,7 @@ def main() -> None:
     print_row("Model", "optimize, s", "ORT loads, s", "Fused, cold", "Fused, warm", is_header=True)
     for model in given.models:
         with tempfile.TemporaryDirectory() as folder:
-            path, fused = (
-                model / "model.onnx" if model.is_dir() else model,
-                Path(folder, "fused.onnx"),
-            )
-            if path.suffix != ".onnx":
-                saving.save(loading.load(model), path := Path(folder, "model.onnx"))
+            path, fused = model_file(model, Path(folder)), Path(folder, "fused.onnx")
             seconds = [
                 timed("-m", "onnxfuse", "optimize", path, "-o", fused),
                 timed("-c", plain, path),

@@ -28,7 +28,7 @@ Source: TypeAlias = tuple[ir.Value, Operand]
 MOST_REDUCED_AXES = 4
 UNKNOWN_SIZE = 1 << 16
 """The elements assumed of a tensor whose rank is unknown."""
-_ALIASES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+ALIASES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 _DTYPES = {ir.DataType(dtype): dtype for dtype in DType}
 _PLAIN_ATTRIBUTES = {
     ir.AttributeType[name] for name in ("INT", "FLOAT", "STRING", "INTS", "FLOATS")
@@ -70,7 +70,7 @@ class Step:
     @property
     def is_alias(self) -> bool:
         """Whether ONNX Runtime runs it without touching the data."""
-        return self.node.op_type in _ALIASES
+        return self.node.op_type in ALIASES
 
     def as_part(self) -> Part:
         """The node as a call in a body."""

@@ -152,6 +152,14 @@ def test_the_products_of_a_gated_unit_merge(second, join, left):
     check(graph(body, gate=normal(6, 16), up=normal(6, 16, seed=1)), left)
 
 
+@pytest.mark.parametrize(("operand", "outputs"), [("n", 1), ("mean", 3)])
+def test_a_norms_statistics_stay_only_if_they_are_read(operand, outputs):
+    body = f"n, mean, deviation = LayerNormalization(x, scale)  y = Add(n, {operand})"
+    result = check(graph(body, scale=normal(6)), "LayerNormalization Add")
+
+    assert len(result.graph.node[0].output) == outputs
+
+
 @pytest.mark.parametrize(("fill", "left"), [(0, "Conv"), (1, "Pad Conv")])
 def test_a_conv_takes_over_padding_with_zeros(fill, left):
     body = "p = Pad(x, pads, fill)  y = Conv<pads = [1, 0]>(p, w)"

@@ -119,6 +119,15 @@ def _preprocesses(node: ir.Node, operand: ir.Value | None) -> bool:
     return False
 
 
+def drop_statistics(editor: Editor, node: ir.Node) -> str | None:
+    """A LayerNormalization fuses only without its mean and deviation, which are seldom read."""
+    extra = node.outputs[1:]
+    if not extra or any(value.uses() or value.is_graph_output() for value in extra):
+        return None
+    node.resize_outputs(1)
+    return "unused statistics dropped"
+
+
 def simplify_cast(editor: Editor, node: ir.Node) -> str | None:
     """Casts from before a cast that loses nothing, and names the type of a CastLike."""
     if node.op_type == "CastLike":

@@ -41,6 +41,7 @@ for _rule, _op_types in (
     (views.merge_reshapes, views.RESHAPES),
     (views.merge_transposes, ("Transpose",)),
     (views.pad_in_conv, ("Conv",)),
+    (no_ops.drop_statistics, ("LayerNormalization",)),
     (merge_gate, ("MatMul",)),
     (no_ops.drop_no_op, no_ops.MAYBE_NO_OPS),
     (views.fix_target, ("Expand", "Reshape")),
