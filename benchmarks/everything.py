@@ -30,6 +30,7 @@ def main() -> None:
         ("Single regions", "regions", [*shared, "--peers"]),
         ("Shapes that never repeat", "new_shapes", shared),
         ("Whole models", "models", [*shared, "--peers", *given.models]),
+        ("Their regions", "model_regions", [*shared, *given.models]),
         ("Nodes left", "nodes", ["--peers", *given.models]),
         ("Start-up", "start_up", [*shared, *given.models]),
         ("Very large models", "large_models", []),

@@ -90,6 +90,19 @@ class Kernel:
         pairs = enumerate(zip(self.results, self.per_row, strict=True), len(self.loads))
         return [(port, result) for port, (result, is_per_row) in pairs if is_per_row == per_row]
 
+    def strands(self) -> list[list[int]]:
+        """The numbers of the results, in groups that share no work. Result 0's comes last."""
+        if self.reductions:
+            return [list(range(len(self.results)))]
+        strands: list[tuple[list[int], set[Expr]]] = []
+        for number, result in reversed(list(enumerate(self.results))):
+            numbers, work = [number], {e for e in in_order([result]) if self.levels[e]}
+            for joined in [strand for strand in strands if strand[1] & work]:
+                strands.remove(joined)
+                numbers, work = numbers + joined[0], work | joined[1]
+            strands.append((sorted(numbers), work))
+        return [numbers for numbers, _ in strands]
+
     def for_provider(self, provider: str, *, converts_float16: bool = True) -> Kernel:
         """The same kernel, with only the functions and conversions that a back end has."""
         results = rewrite(elementary.expand(self.results, provider), _convert_bfloat16)

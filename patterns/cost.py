@@ -86,7 +86,8 @@ def instructions(body: Body, provider: str) -> int:
 class Costs:
     """Estimates for one provider."""
 
-    def __init__(self, provider: str, facts: Facts) -> None:
+    def __init__(self, provider: str, facts: Facts, main: ir.Graph) -> None:
+        self.edges = {*main.inputs, *main.outputs}
         self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
         self.elements = functools.cache(functools.partial(elements, facts=facts))
         self.size = functools.cache(self._size)
@@ -173,5 +174,5 @@ class Costs:
         for value in filter(self._is_widened, [*variables, *outputs]):
             cast = self.machine.launch + 3 * self.size(value) / self.machine.bytes_per_us
             # At the model's edge we save ONNX Runtime a cast, and inside it we cause one.
-            fused += -cast if value.is_graph_input() or value.is_graph_output() else cast
+            fused += -cast if value in self.edges else cast
         return unfused - fused >= max(LEAST_GAIN * unfused, 0.6 * self.machine.launch)

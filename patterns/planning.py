@@ -88,7 +88,7 @@ def plan(
     model: ir.Model, roots: Iterable[ir.Graph], facts: Facts, choices: Choices
 ) -> Iterator[GraphPlan]:
     """A plan for each of `roots` (main graphs or functions' bodies) and for their subgraphs."""
-    costs = {provider: Costs(provider, facts) for provider in PROVIDERS}
+    costs = {provider: Costs(provider, facts, model.graph) for provider in PROVIDERS}
     for root in roots:
         names = Names(root)
         for graph in list(graphs_within(root)):
@@ -227,9 +227,10 @@ class _Planner:
         moved = self.bias_adds.get(group.steps[0].node)
         # ONNX Runtime adds a Conv's bias on CUDA with a slow kernel of cuDNN's.
         is_conv_bias = moved is not None and moved.product.op_type == "Conv" and provider == CUDA
-        return is_conv_bias or self.costs[provider].pays(
-            group.unfused, group.fused, group.inputs, group.outputs
-        )
+        costs, aliases = self.costs[provider], sum(step.is_alias for step in group.steps)
+        # Beside a single op, our host function takes back what the reshapes would save.
+        unfused = group.unfused - aliases * costs.machine.alias * (len(group.steps) == aliases + 1)
+        return is_conv_bias or costs.pays(unfused, group.fused, group.inputs, group.outputs)
 
     def region(self, group: Group, provider: str, name: str | None) -> Region:
         steps, costs, place = group.steps, self.costs[CUDA], group.position

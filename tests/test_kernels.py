@@ -176,6 +176,14 @@ def test_split_gate_and_concat(runner):
     check(runner, model, [(6, 64), (64,), (6, 32)], [(3, 10), (10,), (7, 5)], [(3, 10), (), (0, 5)])
 
 
+@pytest.mark.parametrize("last", ["Identity(u)", "Add(u, x)"])
+def test_a_transpose_there_and_back(runner, last):
+    body = f"t = Transpose(x)  a = Add(t, b)  u = Transpose(a)  y = {last}"
+    shapes = [((40, 64), (40,)), ((300, 17), (17, 1)), ((33, 5, 48), (48, 5, 33)), ((50, 3), ())]
+
+    check(runner, region(body, "x, b"), *shapes)
+
+
 def test_pad_crops_and_fills(runner):
     model = region(
         "t = Exp(x) \n p = Pad(t, pads, fill) \n y = Add(p, b)",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxfuse.custom_ops.body import CPU
 from onnxfuse.custom_ops.cpu.primitives import Vectors, memory_type
@@ -64,7 +65,8 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     function = writer.out.define(
         f'{signature} "min-legal-vector-width"="512" "prefer-vector-width"="512"'
     )
-    accesses = sum(len(stage.loads + list(stage.recalls)) for stage in writer.stages)
+    stages = kernel.stages(keep=True, reload=True)
+    accesses = sum(len(stage.loads + list(stage.recalls)) for stage in stages)
     cost = kernel.instructions + 4 * (accesses + len(kernel.results))
     text = "\n".join([*writer.vectors.declarations.values(), function])
     return CpuSource(text, writer.vectors.lanes, cost, writer.record_size)
@@ -83,8 +85,9 @@ class _Writer:
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.kernel, self.out = kernel, Assembly()
         self.vectors = Vectors(self.out, lanes)
-        self.stages = kernel.stages(keep=True, reload=True)
-        kept = sorted(kept_by(self.stages), key=lambda expr: -expr.dtype.size)
+        kept = sorted(
+            kept_by(kernel.stages(keep=True, reload=True)), key=lambda expr: -expr.dtype.size
+        )
         *offsets, self.record_size = itertools.accumulate(
             (expr.dtype.size for expr in kept), initial=0
         )
@@ -96,26 +99,40 @@ class _Writer:
             if expr.primitive in ("scalar", "uniform"):
                 self.names[expr] = self.read_once(expr)
             self.vectors.write([expr], self.names)
-        loads = [expr for expr in kernel.expressions if expr.primitive == "load"]
-        ports = [port_of(load) for load in loads] + [
-            len(kernel.loads) + n for n in range(len(kernel.results))
-        ]
+        strands = kernel.strands()
+        if len(strands) == 1:
+            self.all_rows(strands[0])
+        else:
+            for strand in strands:
+                self.if_wanted(strand)
+        self.out.do("ret void")
+
+    def if_wanted(self, strand: list[int]) -> None:
+        """Outputs of other shapes are in other boxes, where their work would be wasted."""
+        masks = [self.field(len(self.kernel.loads) + number, "mask") for number in strand]
+        wanted = functools.reduce(lambda a, b: self.out.let(f"or i64 {a}, {b}"), masks)
+        self.out.choose(self.out.let(f"icmp ne i64 {wanted}, 0"), lambda: self.all_rows(strand))
+
+    def all_rows(self, strand: list[int]) -> None:
+        kernel = self.kernel
+        part = replace(kernel, results=tuple(kernel.results[number] for number in strand))
+        ports = [len(kernel.loads) + number for number in strand]
+        self.stages = part.stages(keep=True, reload=True)
+        self.stores = [store for store in kernel.stores(per_row=False) if store[0] in ports]
+        loads = [expr for expr in part.expressions if expr.primitive == "load"]
         streams = {
             port: [self.field(port, name) for name in ("address", "row_stride", "mask")]
-            for port in ports
+            for port in [*map(port_of, loads), *ports]
         }
         with self.out.count("0", "%rows", 1) as row:
             for port, (address, stride, mask) in streams.items():
                 offset = self.out.let(f"mul i64 {row}, {stride}")
-                self.rows[port] = (
-                    self.out.let(f"getelementptr i8, ptr {address}, i64 {offset}"),
-                    mask,
-                )
+                start = self.out.let(f"getelementptr i8, ptr {address}, i64 {offset}")
+                self.rows[port] = start, mask
             for load in loads:
                 self.spread_if_repeated(load)
             for stage in self.stages:
                 self.stage(stage)
-        self.out.do("ret void")
 
     def field(self, port: int, name: str) -> str:
         offset = port * size_of(Stream) + fields(Stream)[name].offset
@@ -172,7 +189,7 @@ class _Writer:
         self.vectors.write(kernel.invariants(stage.roots, Level.ROW), self.names)
         if not stage.reductions:
             self.store_rows()
-            if not all(kernel.per_row):
+            if self.stores:
                 with self.columns("0", "%length") as column:
                     self.store_elements(column, self.compute(stage, column))
             return
@@ -293,7 +310,7 @@ class _Writer:
                 self.to_memory(names[result], result.dtype),
                 self.address(port, result.dtype, column),
             )
-            for port, result in self.kernel.stores(per_row=False)
+            for port, result in self.stores
         ]
 
         def store_all(mask: str | None) -> None:

@@ -26,6 +26,7 @@ from onnxfuse.custom_ops.host.tables import (
 from onnxfuse.custom_ops.native.language import Struct, call, inline, libc, local, size_of, view
 
 BOTH_HALVES = 1 << 32 | 1
+SHORT_LOOP = 16
 FITS, CHANGED, FAILED = 0, 1, 2
 
 
@@ -436,15 +437,27 @@ def swap_loops(program: Program, box: Box, a: int, b: int) -> None:
 
 
 def prepare_transpose(program: Program, box: Box) -> bool:
-    """Whether some port runs along an outer loop instead of the inner; that loop becomes loop 1."""
+    """Whether some port runs along an outer loop instead of the inner; that loop becomes loop 1.
+
+    If more ports run along it than along the inner loop, the two change places.
+    """
     for number in range(program.load_count + program.store_count):
         stride, size = ports_of(box)[number].stride, program.ports[number].size
-        if abs(stride[0]) > size:
-            for loop in range(1, box.rank):
-                if stride[loop] == size:
-                    swap_loops(program, box, 1, loop)
-                    return True
+        for loop in range(1, box.rank if abs(stride[0]) > size else 1):
+            if stride[loop] == size:
+                swap_loops(program, box, 1, loop)
+                if box.extent[1] >= SHORT_LOOP and jumps(program, box, 1) < jumps(program, box, 0):
+                    swap_loops(program, box, 0, 1)
+                return jumps(program, box, 0) > 0
     return False
+
+
+def jumps(program: Program, box: Box, loop: int) -> int:
+    """How many ports skip elements in a loop."""
+    count = 0
+    for number in range(program.load_count + program.store_count):
+        count += abs(ports_of(box)[number].stride[loop]) > program.ports[number].size
+    return count
 
 
 def is_per_row(program: Program, number: int) -> bool:
