@@ -102,6 +102,26 @@ def test_the_last_element_broadcasts_to_its_source(length):
     assert_holds(exposed, truth(exposed, random_feeds(model, N=length)))
 
 
+@pytest.mark.parametrize("length", [1, 4, 5, 11])
+def test_strided_convolutions_give_the_length_that_torch_computes(length):
+    model = parse(
+        """g (float[1,1,N] x) => (float[] y) {
+        half = Conv<strides = [2], pads = [1, 1]>(x, w)
+        quarter = Conv<strides = [2], pads = [1, 1]>(half, w)
+        n = Shape<start = 2>(x)  less = Sub(n, one)  steps = Div(less, four)  size = Add(steps, one)
+        y = Reshape(quarter, size)
+    }""",
+        w=normal(1, 1, 3),
+        one=[1],
+        four=[4],
+    )
+    exposed = expose(model)
+    facts, v = analyse(model)
+
+    assert facts.shape(v["quarter"])[2:] == facts.items(v["size"]) == facts.shape(v["y"])
+    assert_holds(exposed, truth(exposed, random_feeds(model, N=length)))
+
+
 def test_a_shared_name_is_a_hint_and_no_proof():
     model = parse("""g (float[N,8] a, float[N,8] b, float[-1,8] c) => (float[5,8] y)
         <float[3,8] s> {

@@ -287,7 +287,10 @@ class Symbols:
             return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
         if (exact := divide_exactly(a, b)) is not None:
             return exact
-        sign_known = low(a) >= 0 and low(b) >= 0
+        inner = atom_of(a)
+        if inner and inner.kind == "div":
+            return self.divide(resolve(inner.arguments[0]), resolve(inner.arguments[1]) * b)
+        sign_known = low(b) >= 0 and low(a) > -max(low(b), 1)
         guess = int(example(a) / (example(b) or 1))
         return self.apply("div", (a, b), guess, 0 if sign_known else -math.inf)
 

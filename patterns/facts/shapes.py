@@ -8,7 +8,16 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxfuse.patterns.facts import views
-from onnxfuse.patterns.facts.dims import Dim, Shape, Symbols, example, is_never_one, low, resolve
+from onnxfuse.patterns.facts.dims import (
+    Dim,
+    Shape,
+    Symbols,
+    example,
+    is_never_one,
+    low,
+    resolve,
+    terms_of,
+)
 from onnxfuse.patterns.facts.info import Site, Unproven, integers, normalize
 
 # A rule gives the first output's shape, or a list for the leading outputs.
@@ -92,7 +101,14 @@ def _windows(site: Site, lengths: Shape, kernel: Shape) -> Shape:
         elif same:
             dim = symbols.steps(length, stride)
         else:
-            dim = symbols.divide(length + padding - reach + stride, stride)
+            # Both forms are right, since a negative slack fails. This choice is that of torch's
+            # exporter, whose own arithmetic on the input's size is then seen to be the same.
+            slack = length + padding - reach
+            offset = terms_of(slack).get((), 0)
+            if isinstance(slack, int) or (offset and offset % stride == 0):
+                dim = symbols.divide(slack + stride, stride)
+            else:
+                dim = symbols.divide(slack, stride) + 1
         # In these corners ONNX Runtime and the standard, or two versions of either, differ.
         pooling = site.node.op_type.endswith("Pool")
         if (
