@@ -15,7 +15,7 @@ from onnxruntime import quantization
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse.patterns.attention import projections
+from onnxfuse.patterns import products
 
 X_TO_Y = "g (float[96,64] x) => (float[96,64] y)"
 BIAS = normal(64)
@@ -347,7 +347,7 @@ def test_a_model_composed_of_fused_models(runner):
 
 def test_large_projections_are_not_merged_in_memory(monkeypatch):
     assert op_types(fuse(encoder())).count("MatMul") == 2
-    monkeypatch.setattr(projections, "MAX_MERGED_BYTES", 3 * 16 * 16 * 4 - 1)
+    monkeypatch.setattr(products, "MAX_MERGED_BYTES", 3 * 16 * 16 * 4 - 1)
     assert op_types(fuse(encoder())).count("MatMul") == 4
 
 

@@ -148,3 +148,21 @@ def test_the_reference_still_sees_an_error_of_a_thousandth(op_type):
     expected = reference(inputs)
 
     assert reference.judge(inputs, [expected[0] * np.float32(1.001)], expected)
+
+
+def test_the_check_keeps_a_product_of_dimensions_a_product(runner):
+    """With H * W resized apart from H and W, the -1 once fitted by accident, across the rows."""
+    text = """g (float[B,256,H,W] image) => (float[] y) {
+        small = MaxPool<kernel_shape = [43, 43], strides = [43, 43], auto_pad = "SAME_UPPER">(image)
+        x = MaxPool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(small)
+        f = Reshape(x, flat)  t = Transpose<perm = [0, 2, 1]>(f)  rows = CumSum(t, last)
+        b = Shape<end = 1>(x)  hw = Shape<start = 2>(x)  target = Concat<axis = 0>(b, hw, last)
+        e = Tanh(rows)  mean = ReduceMean(e, last)  centred = Sub(e, mean)
+        grid = Reshape(centred, target)  y = Transpose<perm = [0, 3, 1, 2]>(grid)
+    }"""
+    model = parse(text, flat=[0, 256, -1], last=[-1])
+
+    result = onnxfuse.optimize(model)
+
+    assert not result.report.bugs and all(region.is_checked for region in result.report.regions)
+    runner.check(model, result.model_proto, B=2, H=50, W=9)

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from onnxfuse.custom_ops.body import Role
 from onnxfuse.custom_ops.dtypes import FLOATS, DType
 from onnxfuse.patterns.editing import attribute
-from onnxfuse.patterns.facts import Facts, dims
+from onnxfuse.patterns.facts import Dim, Facts, dims
 from onnxfuse.patterns.steps import Source
 
 Arrays: TypeAlias = list[NDArray[Any]]
+_Resizing: TypeAlias = Callable[[Dim, int], int]
+"""The size for a dimension, given how far its axis is from the last."""
 LARGEST_TRIAL = 1 << 22
 """Elements in all. Only a view with large fixed sizes has no smaller shapes that fit it."""
 _SMALL_DIMS = (37, 5, 3, 2, 2, 2)
@@ -41,19 +43,19 @@ def trials(
     A region may reject some of the sets. Half-precision values come as float32. A set is left
     out if its inputs exceed `most` elements, or one of the `results` far exceeds that.
     """
-    sizes = [dim for value, _ in inputs for dim in facts.shape(value) or ()]
-    small = {
-        size: _SMALL_DIMS[1 + n % 2]
-        for n, size in enumerate(sorted(set(map(dims.example, sizes)) - {1}))
-    }
-    varying = {dims.example(dim) for dim in sizes if not isinstance(dim, int)}
-    resizings: list[Callable[[int, int], int]] = [
-        lambda size, back: _SMALL_DIMS[back] if size != 1 and back < len(_SMALL_DIMS) else 1,
-        lambda size, _: small.get(size, size) if size in varying else size,
-        lambda size, _: small.get(size, size),
-        lambda size, _: size,
-        lambda size, _: _ROOMY if size in varying else size,
-        lambda size, _: 1 if size in varying else size,
+    known = (dim for value, _ in inputs for dim in facts.shape(value) or ())
+    sizes = {dims.example(dim) for dim in known} - {1}
+    small = {size: _SMALL_DIMS[1 + n % 2] for n, size in enumerate(sorted(sizes))}
+    # Changing only the unknowns keeps what was proven, on which a kernel may rely.
+    resizings: list[_Resizing] = [
+        lambda dim, back: (
+            _SMALL_DIMS[back] if dims.example(dim) != 1 and back < len(_SMALL_DIMS) else 1
+        ),
+        lambda dim, _: dims.example(dim, lambda size: small.get(size, min(size, 4))),
+        lambda dim, _: small.get(dims.example(dim), dims.example(dim)),
+        lambda dim, _: dims.example(dim),
+        lambda dim, _: dims.example(dim, lambda _: _ROOMY),
+        lambda dim, _: dims.example(dim, lambda _: 1),
     ]
     has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
     for resize in resizings[has_shapes:]:
@@ -70,17 +72,18 @@ def trials(
             ]
 
 
-def _shape(value: ir.Value, facts: Facts, resize: Callable[[int, int], int]) -> tuple[int, ...]:
-    shape = facts.example(value)
+def _shape(value: ir.Value, facts: Facts, resize: _Resizing) -> tuple[int, ...]:
+    shape = facts.shape(value)
     shape = _SMALL_DIMS[1::-1] if shape is None else shape
-    return tuple(resize(size, len(shape) - 1 - axis) for axis, size in enumerate(shape))
+    sizes = (resize(dim, len(shape) - 1 - axis) for axis, dim in enumerate(shape))
+    return tuple(max(size, int(dim != 0)) for size, dim in zip(sizes, shape, strict=True))
 
 
 def _draw(
     source: Source,
     shape: tuple[int, ...],
     facts: Facts,
-    resize: Callable[[int, int], int],
+    resize: _Resizing,
     rng: np.random.Generator,
     special: Sequence[float],
 ) -> NDArray[Any]:
@@ -110,10 +113,10 @@ def _draw(
     return stored.astype(dtype.widened.name)
 
 
-def _items(value: ir.Value, facts: Facts) -> Sequence[int]:
+def _items(value: ir.Value, facts: Facts) -> Sequence[Dim]:
     """Plausible contents of a shape operand."""
     if (items := facts.items(value)) is not None:
-        return [dims.example(item) for item in items]
+        return items
     user, position = next(iter(value.uses()))
     rank = len(facts.shape(user.inputs[0]) or _SMALL_DIMS[:2])
     usual = 2 * rank if user.op_type == "Pad" else len(user.outputs)
@@ -122,7 +125,7 @@ def _items(value: ir.Value, facts: Facts) -> Sequence[int]:
         return [1] * count
     if user.op_type == "Reshape":
         return [1] * (count - 1) + [-1]
-    if user.op_type == "Split" and (shape := facts.example(user.inputs[0])):
+    if user.op_type == "Split" and (shape := facts.shape(user.inputs[0])):
         return [1] * (count - 1) + [shape[attribute(user, "axis", 0)] - count + 1]
     # A Slice from 0 to the end with step 1, or a Pad by nothing.
     return [{2: 2**31 - 1, 4: 1}.get(position, 0)] * count

@@ -33,7 +33,8 @@ class Dimensions:
 
     def _measure(self, value: ir.Value) -> None:
         for axis, dim in enumerate(self._facts.shape(value) or ()):
-            self._sources.setdefault(dim, (value, axis))
+            if not self._is_available(dim):
+                self._sources[dim] = value, axis
 
     def visit(self, node: ir.Node) -> str | None:
         """Rebuilds the shape data that `node` reads, unless it is itself a step that can be."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -114,12 +114,13 @@ def atom_of(dim: Dim) -> Atom | None:
     return None
 
 
-def example(dim: Dim) -> int:
-    """A plausible value. It proves nothing."""
+def example(dim: Dim, resize: Callable[[int], int] = int) -> int:
+    """A plausible value, with each unknown's own passed through `resize`. It proves nothing."""
     if not isinstance(dim, Polynomial):
         return dim
     return sum(
-        scale * math.prod(atom.example for atom in factors) for factors, scale in dim.terms.items()
+        scale * math.prod(resize(atom.example) for atom in factors)
+        for factors, scale in dim.terms.items()
     )
 
 
