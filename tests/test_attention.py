@@ -270,6 +270,16 @@ def test_a_mask_that_stretches_the_scores_is_no_match():
     assert not fused(model).functions
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_result_is_still_folded_when_the_length_equals_the_heads(batch):
+    model = model_of(
+        f"float[{batch},4,4,8] q, float[{batch},4,8,4] k, float[{batch},4,4,8] v",
+        f"""m = MatMul(q, k) {SOFTMAX}  o = MatMul(p, v)
+        folded = Constant<value_ints = [-1, 4, 8]>()  y = Reshape(o, folded)""",
+    )
+    check(model, random_feeds(model))
+
+
 def test_a_recipe_of_format_1_is_still_swapped():
     functions = onnx.load(Path(__file__).parent / "data" / "format_1.onnx").functions
 

@@ -67,7 +67,8 @@ class _Matcher:
         second = after[-1]
         if self.folded:
             after.append(self._next(second, "Reshape") or _fail())
-            self.heads = _number_of(self._shape(after[-1].outputs[0])[1:][:1])
+            _require(len(result := self._shape(after[-1].outputs[0])) == 4)
+            self.heads = _number_of(result[1:2])
         lengths = self._shape(first.outputs[0], facts)[-2:]
         for node in path + after:
             _require(node.op_type != "Reshape" or self._folds_heads(node, lengths))
