@@ -101,6 +101,27 @@ class Names:
         return name if name and self.values[name] == 1 else self.fresh(name or "value")
 
 
+def rename_clashes(root: ir.Graph, keep: Collection[str]) -> None:
+    """Renames a subgraph's values whose names another node of an enclosing graph makes too.
+
+    That is valid only while the other node comes later, and fusing may move it up.
+    """
+    clashes: dict[ir.Value, None] = {}
+    for graph in graphs_within(root):
+        held = [(node, inner) for node in graph for inner in subgraphs(node)]
+        makers = {v.name: node for node in graph for v in node.outputs if v.name} if held else {}
+        for holder, inner in held:
+            made = (v for nested in graphs_within(inner) for node in nested for v in node.outputs)
+            clashes.update(
+                (v, None) for v in made if makers.get(v.name or "", holder) is not holder
+            )
+    if clashes:
+        names = Names(root)
+        for value in clashes:
+            if value.name not in keep:
+                value.name = names.fresh(value.name or "")
+
+
 @dataclass
 class Editor:
     """Edits `graph`, which is `root` or lies within it."""

@@ -29,10 +29,11 @@ def merge_projections(editor: Editor, operands: Sequence[ir.Value]) -> None:
 
 
 def merge_gate(editor: Editor, node: ir.Node) -> str | None:
-    """Merges a MatMul with the one that gates it, or that it gates."""
+    """Merges a MatMul with a later one that gates it, or that it gates."""
     readers = itertools.islice(node.inputs[0].uses(), MAX_GATE) if node.inputs[0] else ()
     products = [n for n, position in readers if position == 0 and is_op(n, "MatMul")]
-    if len(products) != 2:
+    # Only at the earlier of the two, because the sweep remembers the nodes that it has passed.
+    if len(products) != 2 or min(products, key=lambda n: editor.places.get(n, -1)) is not node:
         return None
     meeting = set.intersection(*map(_elementwise_after, products))
     is_merged = any(is_op(n, "Mul") for n in meeting) and _merge_alike(editor, products)

@@ -345,6 +345,49 @@ def test_a_model_composed_of_fused_models(runner):
     runner.check(composed(*parts), fuse(fused, ort_ops=True), N=32)
 
 
+@pytest.mark.parametrize(
+    "around",
+    [
+        "e = Exp(x)  s = Sin(e)  w = Trilu(s)  {}  u = Tanh(e)  y = Trilu(u)",
+        "g = MatMul(x, gate)  {}  u = MatMul(x, up)  w = Trilu(u)  m = Mul(g, u)  y = Add(m, x)",
+    ],
+)
+def test_a_value_moves_above_a_branch_that_has_one_of_its_name(runner, around):
+    branch = """z = If(c) <then_branch = t () => (float[96,64] u) { u = Neg(x) },
+        else_branch = f () => (float[96,64] z) { z = Abs(x) }>"""
+    outputs = ", ".join(f"float[96,64] {name}" for name in "wyz")
+    text = f"g (float[96,64] x, bool c) => ({outputs}) {{ {around.format(branch)} }}"
+    model = parse(text, gate=normal(64, 64) / 8, up=normal(64, 64, seed=1) / 8)
+    onnx.checker.check_model(model)
+
+    (holder,) = (node for node in check(runner, model).graph.node if node.op_type == "If")
+
+    assert [branch.g.output[0].name for branch in holder.attribute] == ["u_2", "z"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "late = Identity(x)  twin = MatMul(late, copy)  z = Trilu(twin)",
+        "rows = Shape<end = 1>(y)  size = Concat<axis = 0>(width, rows)  z = Tile(one, size)",
+    ],
+)
+def test_no_later_node_reads_a_product_that_was_merged(cpu, rest):
+    model = parse(
+        f"""g (float[N,S] sparse) => (float[P,4] y, float[Q,R] z) {{
+        places = NonZero(sparse)  columns = Cast<to = 1>(places)  x = Transpose(columns)
+        g = MatMul(x, gate)  dims = Shape(g)  width = Gather(dims, last)  s = Sigmoid(g)
+        same = Identity(x)  u = MatMul(same, up)  y = Mul(s, u)  {rest}
+    }}""",
+        gate=normal(2, 4),
+        copy=normal(2, 4),
+        up=normal(2, 4, seed=1),
+        one=normal(1, 1),
+        last=[1],
+    )
+    check(cpu, model, N=3, S=2)
+
+
 def test_large_projections_are_not_merged_in_memory(monkeypatch):
     assert op_types(fuse(encoder())).count("MatMul") == 2
     monkeypatch.setattr(products, "MAX_MERGED_BYTES", 3 * 16 * 16 * 4 - 1)

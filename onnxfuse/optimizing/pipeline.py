@@ -23,7 +23,7 @@ from onnxfuse.optimizing.report import Refusal, RegionReport, Report
 from onnxfuse.optimizing.selection import ATTENTION, CLEANUP, choose
 from onnxfuse.patterns import attention, cleanup, planning, rewriting
 from onnxfuse.patterns.cleanup.sweep import clean_with_facts
-from onnxfuse.patterns.editing import editable_roots, graphs_within, is_named
+from onnxfuse.patterns.editing import editable_roots, graphs_within, is_named, rename_clashes
 from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.patterns.planning import Choices, GraphPlan
@@ -152,6 +152,8 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
 def _simplify(model: ir.Model, choices: Choices, report: Report) -> tuple[Facts, list[ir.Function]]:
     """Cleans a model and wraps its attention. Returns the facts that then hold, and the bodies."""
     facts, wrapped = None, []
+    for root in editable_roots(model):
+        rename_clashes(root, choices.keep)
     if CLEANUP in choices.enabled:
         with progress.stage("Cleaning up"):
             counts, facts = clean_with_facts(model, choices.keep)

@@ -30,7 +30,7 @@ from onnxfuse.patterns.products import merge_gate
 # Each round starts from fresh facts. Exported transformers and vocoders settle in two to four.
 MAX_ROUNDS = 12
 
-# A rule changes the graph and returns its own name, or returns None.
+# A rule changes the graph and returns its own name, or returns None. It removes no earlier node.
 Rule = Callable[[Editor, ir.Node], str | None]
 _RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 for _rule, _op_types in (
@@ -85,7 +85,7 @@ def _sweep(editor: Editor, counts: Counter[str]) -> None:
     seen: dict[Hashable, ir.Node] = {}
     dimensions = Dimensions(editor, seen)
     for node in list(editor.graph):
-        if not editor.is_free(node) or not _is_well_formed(editor, node):
+        if node.graph is None or not editor.is_free(node) or not _is_well_formed(editor, node):
             continue
         op = node.op_type
         applied = [_inline_if(editor, node) if op == "If" else _fold(editor, node)]
