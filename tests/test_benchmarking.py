@@ -12,14 +12,8 @@ from typer.testing import CliRunner
 from onnxfuse.commands.bench import bench as bench_command
 from onnxfuse.errors import InputError
 from onnxfuse.measuring import timing
-from onnxfuse.measuring.benchmarking import (
-    Benchmark,
-    Measurement,
-    Timing,
-    bench,
-    bound_runner,
-    race,
-)
+from onnxfuse.measuring.benchmarking import Benchmark, Measurement, bench
+from onnxfuse.measuring.timing import Timing, bound_runner, race
 
 
 def block():

@@ -165,6 +165,7 @@ def test_other_ways_to_run_end_the_replay(gpu):
     ("tail", "reason"),
     [
         ("y = RandomNormalLike(s)", "random"),
+        ("on = Constant<value = bool {1}>() \n y = Dropout(s, , on)", "random"),
         ("i = NonZero(s) \n y = Cast<to=1>(i)", "depends on the data"),
         ("y = example.Warp(s)", "custom op"),
     ],

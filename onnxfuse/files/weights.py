@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxfuse.errors import ModelError
-from onnxfuse.patterns.editing import subgraphs
+from onnxfuse.patterns.editing import graphs_within
 
 _CHUNK_BYTES = 8 << 20
 _LARGE_BYTES = 1024
@@ -141,10 +141,13 @@ def is_large(tensor: ir.TensorProtocol) -> bool:
 
 def graphs(model: ir.Model) -> Iterator[ir.Graph]:
     """The main graph, each function's body, and every subgraph of those."""
-    pending = [model.graph, *(function.graph for function in model.functions.values())]
-    for graph in pending:
-        yield graph
-        pending.extend(inner for node in graph for inner in subgraphs(node))
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from graphs_within(root)
+
+
+def nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """The nodes of all those graphs."""
+    return (node for graph in graphs(model) for node in graph)
 
 
 def replace_tensors(

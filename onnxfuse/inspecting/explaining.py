@@ -120,9 +120,7 @@ def explain(
     `node` is the name of an original or fused node, of a value, or of a region.
     """
     given, original = loading.load(model), unfusing.unfuse(model)
-    was_fused = any(
-        functions.is_fused_domain(function.domain) for function in given.functions.values()
-    )
+    was_fused = pipeline.is_fused(given)
     stages = ["cleanup"] if was_fused else []
     result = pipeline.optimize(original, only=only, skip=[*skip, *stages], keep=keep, check=False)
     regions = _Regions(given if was_fused else result.model)

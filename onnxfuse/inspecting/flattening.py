@@ -9,11 +9,10 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import is_fused_domain
 from onnxfuse.errors import ModelError
+from onnxfuse.patterns.editing import subgraphs
 
 # Far above what the optimizer writes. A few nested functions can stand for millions of nodes.
 MAX_STEPS = 10_000
-
-_GRAPH_ATTRIBUTES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Bodies:
             return steps[-1].outputs
 
         for node in function:
-            if any(a.is_ref() or a.type in _GRAPH_ATTRIBUTES for a in node.attributes.values()):
+            if subgraphs(node) or any(a.is_ref() for a in node.attributes.values()):
                 raise _damaged(function.name, "holds a subgraph or an attribute reference")
             inputs = [None if value is None else number(value) for value in node.inputs]
             if is_fused_domain(node.domain):

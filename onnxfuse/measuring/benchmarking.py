@@ -23,8 +23,6 @@ from onnxfuse.measuring.timing import Speedup, Timing, bound_runner, race, speed
 from onnxfuse.runtime import providers
 from onnxfuse.summaries import Summary, Table
 
-__all__ = ["Benchmark", "Measurement", "Timing", "bench", "bound_runner", "race"]
-
 _PROFILED_RUNS = 5
 _SHOWN_REGIONS = 12
 

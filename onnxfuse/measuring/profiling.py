@@ -64,9 +64,8 @@ def by_region(
     before: Sequence[NodeTime], after: Sequence[NodeTime], fused: ir.Model, kernels: Collection[str]
 ) -> list[RegionTime]:
     """The time of each function in `kernels` in the `fused` model, the slowest first."""
-    nodes = [n for graph in weights.graphs(fused) for n in graph if running.is_region(n)]
     replaced: dict[str, list[str]] = defaultdict(list)
-    for node in nodes:
+    for node in filter(running.is_region, weights.nodes(fused)):
         replaced[node.op_type] += [name for name, _ in running.replaced_by(node)]
     old = {node.name: node.seconds for node in before}
     ran = [node for node in after if node.op_type in kernels]

@@ -16,11 +16,10 @@ from onnxfuse.files.loading import Source
 from onnxfuse.measuring import comparing, divergence, feeds, rounding, running
 from onnxfuse.measuring.divergence import Divergence
 from onnxfuse.measuring.running import Subject
+from onnxfuse.patterns.facts.walk import is_random
 from onnxfuse.runtime import providers
 from onnxfuse.summaries import Summary
 
-_RANDOM_OPS = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike"}
-_RANDOM_OPS |= {"RandomUniform", "RandomUniformLike"}
 # Once the allowance is this much of a typical value, comparing an output says little.
 _UNSTABLE = 0.1
 # Noise larger than a typical value comes in rare peaks, whose height a few runs cannot bound.
@@ -170,13 +169,7 @@ def verify(
 def _seed_random_ops(*models: ir.Model) -> None:
     """Give corresponding random nodes one seed, by their outputs' names or else by order."""
     groups = [
-        [
-            node
-            for graph in weights.graphs(model)
-            for node in graph
-            if node.op_type in _RANDOM_OPS and not node.domain and "seed" not in node.attributes
-            if node.op_type != "Dropout" or len(node.inputs) == 3  # Only training mode is random.
-        ]
+        [node for node in weights.nodes(model) if is_random(node) and "seed" not in node.attributes]
         for model in models
     ]
     by_name = len({frozenset(node.outputs[0].name for node in nodes) for nodes in groups}) == 1
@@ -257,8 +250,7 @@ def _check_nodes(
 ) -> tuple[Divergence | None, int]:
     """The first divergence, and the number of regions checked."""
     regions = set(filter(running.is_region, second.model.graph))
-    fused = any(running.is_region(node) for graph in weights.graphs(second.model) for node in graph)
-    if outputs_agree and not fused:
+    if outputs_agree and not any(map(running.is_region, weights.nodes(second.model))):
         return None, 0
     found, checked = divergence.find(first, second, fed, chosen)
     # Where the outputs agree, an ordinary node may just have been rewritten by another tool.

@@ -48,8 +48,8 @@ def apply(model: ir.Model, ops: Sequence[OwnOp]) -> dict[ir.Node, NamedPattern]:
     for op in ops:
         if by_name.setdefault((op.domain, op.name), op) is not op:
             raise InputError(f"two different custom ops are named {op.domain}::{op.name}")
-    graphs = list(weights.graphs(model)) if ops else []
-    own = {n: by_name[key] for g in graphs for n in g if (key := (n.domain, n.op_type)) in by_name}
+    nodes = weights.nodes(model) if ops else ()
+    own = {node: by_name[key] for node in nodes if (key := (node.domain, node.op_type)) in by_name}
     if not own:
         return {}
     roots = [model.graph, *(function.graph for function in model.functions.values())]

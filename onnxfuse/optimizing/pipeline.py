@@ -84,9 +84,7 @@ def optimize(
         copy = loading.load(model)
         report = Report(count_nodes(copy))
         _apply_requests(copy, loading.name_of(model), shapes or {}, choices.keep)
-        report.was_fused = any(
-            is_fused_domain(function.domain) for function in copy.functions.values()
-        )
+        report.was_fused = is_fused(copy)
         if not report.was_fused:
             formulas = own_ops.apply(copy, custom_ops)
             _fuse(copy, replace(choices, formulas=formulas), report, check)
@@ -94,6 +92,11 @@ def optimize(
             rewriting.use_ort_attention(copy)
         report.nodes_after = count_nodes(copy)
     return Result(copy, report)
+
+
+def is_fused(model: ir.Model) -> bool:
+    """Whether a model has functions of ours."""
+    return any(is_fused_domain(function.domain) for function in model.functions.values())
 
 
 def count_nodes(model: ir.Model) -> int:

@@ -135,8 +135,7 @@ def _foreign_ops(model: ir.Model) -> list[str]:
     """A warning about the ops that neither ONNX Runtime nor the model defines, if there are any."""
     names = {
         f"{node.domain}::{node.op_type}"
-        for graph in weights.graphs(model)
-        for node in graph
+        for node in weights.nodes(model)
         if not _BUILT_IN_DOMAIN.fullmatch(node.domain)
         and node.op_identifier() not in model.functions
     }

@@ -26,10 +26,10 @@ _FIRST_ID = 1 << 20
 _SHRINK = "memory.enable_memory_arena_shrinkage"
 _OLDEST_RUNTIME = (1, 32)
 """In older ones, Concat, Split, MatMul, Gemm and GatherND can free memory that a graph reads."""
+_RANDOM = "draws new random numbers in each run"
 _OBSTACLES = {
     "frees memory of its own when a shape grows": "DecoderAttention LongformerAttention",
-    "draws new random numbers in each run": "RandomNormal RandomNormalLike RandomUniform "
-    "RandomUniformLike Multinomial Bernoulli BiasDropout BitmaskDropout Sampling",
+    _RANDOM: "BiasDropout BitmaskDropout Sampling",  # beside the standard's ops
     "chooses what to run from its input": "If Loop Scan SequenceMap BeamSearch GreedySearch",
     "has a result whose shape depends on the data": "NonZero Unique Compress NonMaxSuppression",
 }
@@ -38,21 +38,15 @@ _OBSTACLES = {
 def obstacle_in(model: ir.Model) -> str | None:
     """Why replaying a model's launches could give a wrong answer, if it could."""
     from onnxfuse.files import weights
+    from onnxfuse.patterns.facts.walk import is_random
 
     reasons = {op: reason for reason, ops in _OBSTACLES.items() for op in ops.split()}
-    for graph in weights.graphs(model):
-        for node in graph:
-            is_known = (
-                node.domain in ("", "ai.onnx", "com.microsoft")
-                or node.op_identifier() in model.functions
-            )
-            is_training = node.op_type == "Dropout" and len(node.inputs) > 2
-            if reason := reasons.get("Bernoulli" if is_training else node.op_type):
-                return f"its {node.op_type} node {reason}"
-            if not is_known:
-                return (
-                    f"its {node.op_type} node is a custom op, whose host code a replay would skip"
-                )
+    for node in weights.nodes(model):
+        if reason := _RANDOM if is_random(node) else reasons.get(node.op_type):
+            return f"its {node.op_type} node {reason}"
+        is_built_in = node.domain in ("", "ai.onnx", "com.microsoft")
+        if not is_built_in and node.op_identifier() not in model.functions:
+            return f"its {node.op_type} node is a custom op, whose host code a replay would skip"
     return None
 
 

@@ -47,6 +47,12 @@ def constant_tensor(attribute: ir.Attr, name: str) -> ir.TensorProtocol | None:
     return None
 
 
+def is_random(node: ir.Node) -> bool:
+    """Whether a node draws numbers. A Dropout can only if it is told its mode."""
+    is_inference = node.op_type == "Dropout" and len(node.inputs) < 3
+    return node.op_type in RANDOM_OPS and not node.domain and not is_inference
+
+
 class Walk:
     """One inference of a model."""
 
