@@ -7,7 +7,7 @@ import harness
 import numpy as np
 
 from onnxfuse import ops
-from onnxfuse.measuring.benchmarking import race
+from onnxfuse.measuring.timing import race
 
 SHAPE = (8, 256, 56, 56)
 ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {

@@ -166,3 +166,15 @@ def test_the_check_keeps_a_product_of_dimensions_a_product(runner):
 
     assert not result.report.bugs and all(region.is_checked for region in result.report.regions)
     runner.check(model, result.model_proto, B=2, H=50, W=9)
+
+
+def test_a_region_is_checked_though_its_target_is_an_input(runner):
+    text = """g (float[6,257] x, int64[R] dims) => (float[] y) {
+        t = Reshape(x, dims)  s = Add(t, bias)  a = Tanh(s)  y = Add(a, t)
+    }"""
+    model = parse(text, bias=normal(257))
+
+    result = onnxfuse.optimize(model)
+
+    assert [region.is_checked for region in result.report.regions] == [True]
+    runner.check(model, result.model_proto, {"x": normal(6, 257), "dims": np.array([2, 3, 257])})

@@ -118,14 +118,15 @@ def _items(value: ir.Value, facts: Facts) -> Sequence[Dim]:
     if (items := facts.items(value)) is not None:
         return items
     user, position = next(iter(value.uses()))
-    rank = len(facts.shape(user.inputs[0]) or _SMALL_DIMS[:2])
-    usual = 2 * rank if user.op_type == "Pad" else len(user.outputs)
+    shape = facts.shape(user.inputs[0]) or _SMALL_DIMS[1::-1]
+    usual = {"Pad": 2 * len(shape), "Reshape": len(shape)}.get(user.op_type, len(user.outputs))
     count = int(size) if (size := facts.size(value)) < math.inf else usual
     if user.op_type == "Expand":
         return [1] * count
-    if user.op_type == "Reshape":
-        return [1] * (count - 1) + [-1]
-    if user.op_type == "Split" and (shape := facts.shape(user.inputs[0])):
+    if user.op_type == "Reshape":  # keeps the last dimensions, on which a bias may depend
+        padded = (*[1] * count, *shape)
+        return [-1, *padded[len(padded) - count + 1 :]][:count]
+    if user.op_type == "Split" and facts.shape(user.inputs[0]):
         return [1] * (count - 1) + [shape[attribute(user, "axis", 0)] - count + 1]
     # A Slice from 0 to the end with step 1, or a Pad by nothing.
     return [{2: 2**31 - 1, 4: 1}.get(position, 0)] * count
