@@ -1,6 +1,7 @@
 """Times `onnxfuse optimize` on very long and very heavy models, and reads its peak memory.
 
-A time is that of the whole process, with a cold kernel cache. The heavy model takes 11 GB of disk.
+A time is that of the whole process, with a cold and then a warm kernel cache. The heavy model takes
+11 GB of disk.
 """
 
 from __future__ import annotations
@@ -29,9 +30,23 @@ def write(case: int, path: Path) -> None:
     onnx.save(stacks.Stack(width, data=data).repeat(layer, nodes), path)
 
 
+def measure(path: Path) -> tuple[float, float]:
+    """The seconds and the peak bytes of one command, whose cache lies beside the model."""
+    start = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, "-m", "onnxfuse", "optimize", path],
+        env=os.environ | {"XDG_CACHE_HOME": str(path.parent)},
+        stdout=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit("optimize failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024
+
+
 def main() -> None:
     """Prints a Markdown table."""
-    print_row("Layers", "Nodes", "Size, MB", "Seconds", "Peak memory, MB", is_header=True)
+    print_row("Layers", "Nodes", "Size, MB", "Cold, s", "Warm, s", "Memory, MB", is_header=True)
     for case, (layer, nodes, _) in enumerate(CASES):
         with tempfile.TemporaryDirectory() as folder:
             # A child starts with its parent's peak, so this process must stay small.
@@ -39,17 +54,11 @@ def main() -> None:
             writer.start()
             writer.join()
             size = sum(file.stat().st_size for file in Path(folder).iterdir())
-            start = time.perf_counter()
-            child = subprocess.Popen(
-                [sys.executable, "-m", "onnxfuse", "optimize", path],
-                env=os.environ | {"XDG_CACHE_HOME": folder},
-                stdout=subprocess.DEVNULL,
-            )
-            _, status, usage = os.wait4(child.pid, 0)
-            seconds = time.perf_counter() - start
-        if status:
-            sys.exit("optimize failed")
-        figures = f"{size / 1e6:,.0f}", f"{seconds:.1f}", f"{usage.ru_maxrss * 1024 / 1e6:,.0f}"
+            cold, memory = measure(path)
+            for output in Path(folder).glob("*.fused.*"):
+                output.unlink()
+            warm, _ = measure(path)
+        figures = f"{size / 1e6:,.0f}", f"{cold:.1f}", f"{warm:.1f}", f"{memory / 1e6:,.0f}"
         print_row(layer.__name__, f"{nodes:,}", *figures)
 
 
