@@ -65,10 +65,13 @@ def _cases(region: Region, facts: Facts) -> tuple[Reference, list[tuple[Arrays, 
         reference = Reference.of(region.body)
     except Exception:  # ONNX Runtime's exceptions have no common base
         return None
-    # What a row with NaN or Inf reduces to depends on the order, also in ONNX Runtime.
     results = [value for step in region.steps for value in step.outputs]
+    reduces = bool(lower(region.body).rows)
+    # What a row with NaN or Inf reduces to depends on the order, also in ONNX Runtime. And only
+    # proven shapes keep a Reshape from cutting across rows.
+    as_proven = reduces and any(step.node.op_type == "Reshape" for step in region.steps)
     for inputs in trials(
-        region.inputs, facts, results=results, extremes=not lower(region.body).rows
+        region.inputs, facts, results=results, extremes=not reduces, as_proven=as_proven
     ):
         try:
             cases = [(arrays, reference(arrays)) for arrays in inputs]

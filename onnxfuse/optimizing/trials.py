@@ -36,29 +36,34 @@ def trials(
     *,
     results: Sequence[ir.Value] = (),
     extremes: bool = True,
+    as_proven: bool = False,
     most: float = LARGEST_TRIAL,
 ) -> Iterator[list[Arrays]]:
     """For each of a few sets of shapes, smallest first: ordinary inputs, and special ones.
 
     A region may reject some of the sets. Half-precision values come as float32. A set is left
-    out if its inputs exceed `most` elements, or one of the `results` far exceeds that.
+    out if its inputs exceed `most` elements, or one of the `results` far exceeds that. With
+    `as_proven`, only unknowns change size, so that dimensions stay related as the facts say.
     """
-    known = (dim for value, _ in inputs for dim in facts.shape(value) or ())
-    sizes = {dims.example(dim) for dim in known} - {1}
-    small = {size: _SMALL_DIMS[1 + n % 2] for n, size in enumerate(sorted(sizes))}
-    # Changing only the unknowns keeps what was proven, on which a kernel may rely.
-    resizings: list[_Resizing] = [
+    known = [dim for value, _ in inputs for dim in facts.shape(value) or ()]
+    sizes = sorted(set(map(dims.example, known)) - {1})
+    small = {size: _SMALL_DIMS[1 + n % 2] for n, size in enumerate(sizes)}
+    varying = {dims.example(dim) for dim in known if not isinstance(dim, int)} - {1}
+    has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
+    loose: list[_Resizing] = [
         lambda dim, back: (
             _SMALL_DIMS[back] if dims.example(dim) != 1 and back < len(_SMALL_DIMS) else 1
         ),
+        lambda dim, _: small[size] if (size := dims.example(dim)) in varying else size,
+        lambda dim, _: small.get(size := dims.example(dim), size),
+    ]
+    proven: list[_Resizing] = [
         lambda dim, _: dims.example(dim, lambda size: small.get(size, min(size, 4))),
-        lambda dim, _: small.get(dims.example(dim), dims.example(dim)),
         lambda dim, _: dims.example(dim),
         lambda dim, _: dims.example(dim, lambda _: _ROOMY),
         lambda dim, _: dims.example(dim, lambda _: 1),
     ]
-    has_shapes = any(operand.role is Role.HOST for _, operand in inputs)
-    for resize in resizings[has_shapes:]:
+    for resize in proven if as_proven else loose[has_shapes:] + proven:
         shapes = [_shape(value, facts, resize) for value, _ in inputs]
         made = (math.prod(_shape(value, facts, resize)) for value in results)
         if sum(map(math.prod, shapes)) <= most and max(made, default=0) <= 4 * most:
