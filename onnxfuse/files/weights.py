@@ -129,9 +129,17 @@ class StoredTensor(ir.ExternalTensor):
 class InlineTensor(ir.serde.TensorProtoTensor):
     """A tensor in a ModelProto. Unlike its base, it works out its type and shape only once."""
 
-    dtype = functools.cached_property(ir.serde.TensorProtoTensor.dtype.__get__)
-    shape = functools.cached_property(ir.serde.TensorProtoTensor.shape.__get__)
-    nbytes = functools.cached_property(ir.serde.TensorProtoTensor.nbytes.__get__)
+    @functools.cached_property
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
+        return super().dtype
+
+    @functools.cached_property
+    def shape(self) -> ir.Shape:  # type: ignore[override]
+        return super().shape
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return super().nbytes
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
