@@ -167,9 +167,16 @@ class Costs:
         )
 
     def pays(
-        self, unfused: float, fused: float, inputs: Iterable[Source], outputs: Iterable[ir.Value]
+        self,
+        steps: Iterable[Step],
+        unfused: float,
+        fused: float,
+        inputs: Iterable[Source],
+        outputs: Iterable[ir.Value],
     ) -> bool:
         """Whether a saving is clear enough to act on."""
+        # A reshape saves nothing: our host function has to work out its shape too.
+        unfused -= self.machine.alias * sum(step.is_alias for step in steps)
         variables = [value for value, _ in inputs if not self.facts.is_constant(value)]
         for value in filter(self._is_widened, [*variables, *outputs]):
             cast = self.machine.launch + 3 * self.size(value) / self.machine.bytes_per_us

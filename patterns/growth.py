@@ -75,7 +75,6 @@ class Grower:
     def __init__(self, steps: Iterable[Step], layout: Layout, costs: Costs) -> None:
         self.layout, self.costs = layout, costs
         self.steps = {step.node: step for step in steps}
-        self.places = {step: layout.places[node] for node, step in self.steps.items()}
         for step in self.steps.values():
             layout.groups[step.node] = self._single(step)
 
@@ -128,7 +127,7 @@ class Grower:
         work = instructions(step.alone, costs.provider)
         unfused = costs.unfused(step, work, widest or costs.elements(outputs[0]))
         is_elementwise = step.kind is Kind.ELEMENTWISE
-        place = self.places[step]
+        place = self.layout.places[step.node]
         group = Group([step], place, inputs, outputs, is_elementwise, work, widest, unfused)
         group.fused = self._estimate(group)
         return group
@@ -194,7 +193,7 @@ class Grower:
                 f"a region has at most {MOST_OPERANDS} operands and {MOST_OUTPUTS} outputs"
             )
         steps = [step for part in parts for step in part.steps]
-        steps.sort(key=self.places.__getitem__)
+        steps.sort(key=lambda step: self.layout.places[step.node])
         merged = Group(
             steps,
             position,

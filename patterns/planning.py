@@ -227,10 +227,9 @@ class _Planner:
         moved = self.bias_adds.get(group.steps[0].node)
         # ONNX Runtime adds a Conv's bias on CUDA with a slow kernel of cuDNN's.
         is_conv_bias = moved is not None and moved.product.op_type == "Conv" and provider == CUDA
-        costs, aliases = self.costs[provider], sum(step.is_alias for step in group.steps)
-        # Beside a single op, our host function takes back what the reshapes would save.
-        unfused = group.unfused - aliases * costs.machine.alias * (len(group.steps) == aliases + 1)
-        return is_conv_bias or costs.pays(unfused, group.fused, group.inputs, group.outputs)
+        return is_conv_bias or self.costs[provider].pays(
+            group.steps, group.unfused, group.fused, group.inputs, group.outputs
+        )
 
     def region(self, group: Group, provider: str, name: str | None) -> Region:
         steps, costs, place = group.steps, self.costs[CUDA], group.position
