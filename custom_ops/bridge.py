@@ -99,10 +99,12 @@ def attach(options: Any, name: str, block: Block, objects: machine.Objects) -> i
         library = domain.libraries[block.data]
         withdraw(options, name)
         word(library, Shared, "is_withdrawn").value = False
-        word(library, Library, "domain").value = domain.handle
-        word(library, Library, "is_attached").value = not is_new
-        call_with_options(options, machine.address_of(_REGISTER), library)
-        domain.handle = word(library, Library, "domain").value
+        # The options keep a library handle for every call, so none is made without need.
+        if is_new or not word(library, Library, "is_added").value:
+            word(library, Library, "domain").value = domain.handle
+            word(library, Library, "is_attached").value = not is_new
+            call_with_options(options, machine.address_of(_REGISTER), library)
+            domain.handle = word(library, Library, "domain").value
         return library
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -64,9 +65,9 @@ class NodeInfo:
 
     def _items(self, kind: Any, slot: Api, *key: bytes) -> tuple[Any, ...]:
         count = _Word(self._get(_Word, slot, self.info, *key, 0))
-        items = (kind * count.value)()
-        self._check(slot, self.info, *key, items, ctypes.byref(count))
-        return tuple(items)
+        items = np.empty(count.value, kind)
+        self._check(slot, self.info, *key, items.ctypes.data, ctypes.byref(count))
+        return tuple(items.tolist())
 
     def _text(self, slot: Api, *key: bytes) -> str:
         return bytes(self._items(ctypes.c_ubyte, slot, *key)[:-1]).decode(errors="surrogateescape")
@@ -106,5 +107,11 @@ class NodeInfo:
             raise MisuseError(message.decode(errors="replace"))
 
     def _call(self, slot: Api, *arguments: Any) -> int:
-        signature = ctypes.PYFUNCTYPE(_Word, *[ctypes.c_void_p] * len(arguments))
-        return int(signature((_Word * (slot + 1)).from_address(self.api)[slot])(*arguments))
+        function = _Word.from_address(self.api + slot * ctypes.sizeof(_Word)).value
+        return int(_signature(len(arguments))(function)(*arguments))
+
+
+@functools.cache
+def _signature(count: int) -> Any:
+    # Each is a class, which only a full garbage collection would free.
+    return ctypes.PYFUNCTYPE(_Word, *[ctypes.c_void_p] * count)

@@ -2,15 +2,13 @@ import _thread
 import gc
 import pickle
 import signal
-import subprocess
 import sys
-import textwrap
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import heap
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -373,33 +371,22 @@ def test_an_op_that_refers_to_its_session_is_collected():
     assert owner() is None
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc")
 def test_many_loads_do_not_grow_and_the_interpreter_exits_cleanly():
-    script = f"""
-        import gc, pathlib, numpy as np, onnxruntime as ort, onnxfuse
-        model = {unary().SerializeToString()}
-        def load(shared):
-            options, weights = shared or ort.SessionOptions(), np.ones(4096)
+    heap.assert_steady(f"""
+        import heap, numpy as np, onnxruntime as ort, onnxfuse
+        model, shared = {unary().SerializeToString()}, ort.SessionOptions()
+        def load(number):
+            options, weights = shared if number % 2 else ort.SessionOptions(), np.ones(4096)
             options.intra_op_num_threads = 1
             op = onnxfuse.custom_op("my", "Op", dtype="float32")(lambda x: x * len(weights))
             session = onnxfuse.InferenceSession(model, options, {CPU}, custom_ops=[op])
             session.run(None, {{"x": np.ones((1, 1), "f")}})
             return session
-        def kilobytes(loads, shared=ort.SessionOptions()):
-            for number in range(loads):
-                load(number % 2 and shared)
-            gc.collect()
-            return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4
-        before = kilobytes(100)
-        print(kilobytes(1000) - before)
-        alive, cycle = load(None), [load(None)]
+        heap.report(load)
+        alive, cycle = load(0), [load(0)]
         cycle.append(cycle)
-    """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
-
-    assert (done.returncode, done.stderr) == (0, "")
-    assert int(done.stdout) < 1000
+    """)
 
 
 @pytest.mark.parametrize(

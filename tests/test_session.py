@@ -8,6 +8,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import heap
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -159,26 +160,21 @@ def test_io_binding_writes_into_the_callers_array(runner, fused):
 
 @linux
 def test_a_thousand_loads_do_not_grow_memory_and_the_exit_is_clean(fused, tmp_path):
-    (tmp_path / "model").write_bytes(fused)
-    code = """if True:
-        import sys, numpy, onnxfuse, onnxruntime
-        def resident_after(loads):
-            global session
-            for _ in range(loads):
-                options = onnxruntime.SessionOptions()
-                options.intra_op_num_threads = 1
-                session = onnxfuse.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
-                session.run(None, {"x": numpy.ones((8, 64), "f4")})
-            return int(open("/proc/self/statm").read().split()[1]) * 4096
-        before = resident_after(200)
-        print(resident_after(1000) - before, *session.regions)
+    (path := tmp_path / "model").write_bytes(fused)
+    heap.assert_steady(f"""
+        import heap, numpy, onnxfuse, onnxruntime
+        shared = onnxruntime.SessionOptions()
+        def load(number):
+            options = shared if number % 2 else onnxruntime.SessionOptions()
+            options.intra_op_num_threads = 1
+            session = onnxfuse.InferenceSession({str(path)!r}, options, [{CPU!r}])
+            session.run(None, {{"x": numpy.ones((8, 64), "f4")}})
+            assert session.regions == {REGIONS}
+            return session
+        heap.report(load)
+        session = load(0)
         session.cycle = session
-    """
-    done = python(code, tmp_path / "model")
-    growth, *regions = done.stdout.split()
-    assert (done.returncode, tuple(regions)) == (0, REGIONS)
-    assert "Traceback" not in done.stderr
-    assert int(growth) < 2 << 20
+    """)
 
 
 @linux
