@@ -8,6 +8,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
+
+ROUNDS, CALLS = 6, 200
+
 
 class _Totals(ctypes.Structure):
     _fields_ = (("fields", ctypes.c_int * 10),)
@@ -15,7 +19,6 @@ class _Totals(ctypes.Structure):
 
 def _bytes_in_use():
     """Allocated and not freed. The resident size would add file pages and the allocator's slack."""
-    gc.collect()  # which also empties Python's free lists
     sys._clear_type_cache()  # it holds on to thousands of attribute names
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = _Totals
@@ -24,15 +27,12 @@ def _bytes_in_use():
 
 
 def report(load):
-    """Prints what 1,000 calls keep once the caches are full."""
+    """Prints, after each round of calls, the objects left in cycles and the bytes in use."""
     gc.disable()
-    for number in range(200):
-        load(number)
-    before = _bytes_in_use()
-    for number in range(1000):
-        load(number)
-    assert gc.collect() < 1000, "each call leaves cycles, which pile up between collections"
-    print(_bytes_in_use() - before)
+    for _ in range(ROUNDS):
+        for number in range(CALLS):
+            load(number)
+        print(gc.collect(), _bytes_in_use())
 
 
 def assert_steady(script):
@@ -44,5 +44,8 @@ def assert_steady(script):
         cwd=Path(__file__).parent,
         env=os.environ | {"PYTHONMALLOC": "malloc"},  # so that Python's objects count too
     )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert int(done.stdout) < 32 * 1000  # glibc's smallest block, once in each call
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    garbage, in_use = np.loadtxt(done.stdout.splitlines()).T
+    assert max(garbage[1:]) < CALLS, done.stdout  # which would pile up between collections
+    # A leak takes at least 32 bytes a call in every round. Python's own tables grow in one step.
+    assert np.median(np.diff(in_use)) < 32 * CALLS, done.stdout
