@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.table import ELEMENTWISE
 from onnxfuse.patterns.editing import Editor, detach, is_op
-from onnxfuse.patterns.facts.info import read
+from onnxfuse.patterns.facts.info import Info, read
 
 MAX_DISTANCE = 48  # Nodes searched before an operand: a norm, a rotation, a cache and its repeat.
 MAX_GATE = 16  # Nodes searched after a product: a bias, and the longest spelling of an activation.
@@ -111,17 +111,23 @@ def _merge(editor: Editor, products: list[ir.Node], first: ir.Node) -> None:
     ]
     adds = adds if len(adds) == len(products) else []
     weights = [_tensor(node) for node in products]
+    ends, facts = [node.outputs[0] for node in adds or products], editor.facts
+    widths = [weight.shape.numpy()[-1] for weight in weights]
+    *rows, _ = facts.shape(ends[0]) or ()
+    merged = Info(facts.dtype(ends[0]), (*rows, sum(widths)), constant=facts.is_constant(ends[0]))
     result = editor.insert(first, "MatMul", [first.inputs[0], _join(editor, weights)])
+    facts.record(result, merged)
     if adds:
         result = editor.insert(first, "Add", [result, _join(editor, list(map(_tensor, adds)))])
+        facts.record(result, merged)
 
-    ends = [node.outputs[0] for node in adds or products]
     parts = [ir.Value(name=end.name, type=end.type, shape=end.shape) for end in ends]
-    inputs, attributes = editor.with_list(result, "split", [w.shape.numpy()[-1] for w in weights])
-    attributes["axis"] = len(editor.facts.shape(ends[0]) or ()) - 1
+    inputs, attributes = editor.with_list(result, "split", widths)
+    attributes["axis"] = len(rows)
     split = ir.node("Split", inputs, attributes, outputs=parts, name=editor.names.fresh("Split"))
     editor.graph.insert_before(first, split)
     for end, part in zip(ends, parts, strict=True):
+        facts.copy(end, part)
         end.replace_all_uses_with(part)
     for node in adds + products:
         detach(node)

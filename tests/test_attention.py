@@ -9,6 +9,7 @@ from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 from onnxfuse.patterns.attention import fuse_attention, swap_attention
 from onnxfuse.patterns.cleanup import clean
+from onnxfuse.patterns.facts import infer
 
 HEADS = """
     q4 = Reshape(q3, split)  q = Transpose<perm = [0, 2, 1, 3]>(q4)
@@ -36,9 +37,9 @@ def self_attention(mask, middle, **options):
 def fused(proto, **options):
     model = ir.from_proto(onnx.ModelProto.FromString(proto.SerializeToString()))
     clean(model, **options)
-    fuse_attention(model, **options)
+    fuse_attention(model, infer(model), **options)
     assert not clean(model, **options)
-    assert not fuse_attention(model, **options)
+    assert not fuse_attention(model, infer(model), **options)
     return ir.to_proto(model)
 
 
@@ -368,7 +369,7 @@ def test_weights_on_disk_are_not_read_until_the_model_is_saved(tmp_path):
 
     (tmp_path / "weights").rename(tmp_path / "hidden")
     clean(model)
-    fuse_attention(model)
+    fuse_attention(model, infer(model))
     (tmp_path / "hidden").rename(tmp_path / "weights")
 
     result, feeds = ir.to_proto(model), random_feeds(proto, B=2, S=3)

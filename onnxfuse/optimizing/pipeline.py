@@ -154,17 +154,18 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
 
 def _simplify(model: ir.Model, choices: Choices, report: Report) -> tuple[Facts, list[ir.Function]]:
     """Cleans a model and wraps its attention. Returns the facts that then hold, and the bodies."""
-    facts, wrapped = None, []
     for root in editable_roots(model):
         rename_clashes(root, choices.keep)
     if CLEANUP in choices.enabled:
         with progress.stage("Cleaning up"):
             counts, facts = clean_with_facts(model, choices.keep)
             report.cleanup = dict(sorted(counts.items()))
+    else:
+        facts = infer(model)
+    if ATTENTION not in choices.enabled:
+        return facts, []
     with progress.stage("Finding attention"):
-        if ATTENTION in choices.enabled:
-            wrapped = attention.fuse_attention(model, keep=choices.keep, facts=facts)
-        return infer(model) if facts is None or wrapped else facts, wrapped
+        return facts, attention.fuse_attention(model, facts, keep=choices.keep)
 
 
 def _named(refusal: planning.Refusal) -> Refusal:

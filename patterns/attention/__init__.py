@@ -17,14 +17,14 @@ __all__ = ["ATTENTION_KEY", "fuse_attention", "swap_attention"]
 
 
 def fuse_attention(
-    model: ir.Model, *, keep: Collection[str] = (), merge: bool = True, facts: Facts | None = None
+    model: ir.Model, facts: Facts, *, keep: Collection[str] = (), merge: bool = True
 ) -> list[ir.Function]:
     """Wraps each attention of a clean model in a call, and returns the functions it added.
 
     The nodes named in `keep`, and those that make the values named there, stay outside. With
     `merge`, the products that make an attention's query, key and value of one input become one.
-    `facts` about the model as it is save inferring them.
+    The `facts` are kept true.
     """
     from onnxfuse.patterns.attention.wrap import wrap_all  # Loading a model needs no onnx_ir.
 
-    return wrap_all(model, frozenset(keep), merge, facts)
+    return wrap_all(model, facts, frozenset(keep), merge)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
 from onnxfuse.patterns.attention.match import Match, find_attention
-from onnxfuse.patterns.attention.recipe import ATTENTION_KEY
+from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
+from onnxfuse.patterns.cleanup.duplicates import setting
 from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
 from onnxfuse.patterns.editing import (
     Editor,
@@ -18,6 +20,7 @@ from onnxfuse.patterns.editing import (
     detach,
     editable_roots,
     graphs_within,
+    hand_over,
     is_op,
 )
 from onnxfuse.patterns.facts import Facts, infer
@@ -26,8 +29,28 @@ from onnxfuse.patterns.products import merge_projections
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
 
 
+@dataclass(frozen=True)
+class _Line:
+    """A node of a body."""
+
+    op_type: str
+    inputs: tuple[str, ...]
+    settings: Hashable
+    attributes: list[ir.Attr] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """What makes two matches one function."""
+
+    inputs: int
+    lines: tuple[_Line, ...]
+    opset: int
+    recipe: Recipe
+
+
 def wrap_all(
-    model: ir.Model, keep: Collection[str], merge: bool, facts: Facts | None
+    model: ir.Model, facts: Facts, keep: Collection[str], merge: bool
 ) -> list[ir.Function]:
     candidates = [
         (root, graph, softmaxes)
@@ -37,7 +60,6 @@ def wrap_all(
     ]
     if not candidates:
         return []
-    facts = facts or infer(model)
     named = [
         dim
         for value in model.graph.inputs
@@ -46,7 +68,7 @@ def wrap_all(
     ]
     promised = facts if len(set(named)) == len(named) else infer(model, trust_names=True)
     names = {root: Names(root) for root in dict.fromkeys(root for root, _, _ in candidates)}
-    functions: dict[bytes, ir.Function] = {}
+    functions: dict[_Outline, ir.Function] = {}
     for root, graph, softmaxes in candidates:
         editor = Editor(model, root, graph, facts, names[root], keep)
         calls = []
@@ -67,30 +89,26 @@ def wrap_all(
     return list(functions.values())
 
 
-def _wrap(editor: Editor, match: Match, functions: dict[bytes, ir.Function]) -> ir.Node:
-    function, arguments, replaced = _outline(editor, match)
-    identity = ir.serde.serialize_function(function).SerializeToString(deterministic=True)
-    if identity not in functions:
+def _wrap(editor: Editor, match: Match, functions: dict[_Outline, ir.Function]) -> ir.Node:
+    outline, arguments, results, replaced = _outline(editor, match)
+    if (function := functions.get(outline)) is None:
         numbered = (f"Attention_{number}" for number in itertools.count(len(functions) + 1))
-        function.name = next(
+        name = next(
             name
             for name in itertools.chain(["Attention"], numbered)
             if (DRAFT_DOMAIN, name, "") not in editor.model.functions and name != "Attention_1"
         )
-        functions[identity] = editor.model.functions[function.identifier()] = function
+        function = functions[outline] = _function(name, outline)
+        editor.model.functions[function.identifier()] = function
     editor.model.opset_imports[DRAFT_DOMAIN] = editor.root.opset_imports[DRAFT_DOMAIN] = 1
+    inside = [*function.inputs, *(node.outputs[0] for node in function)]
+    editor.facts.add_call(arguments + results, inside)
 
-    last = match.nodes[-1]
-    old = last.outputs[0]
-    new = ir.Value(name=old.name, type=old.type, shape=old.shape, doc_string=old.doc_string)
-    new.metadata_props.update(old.metadata_props)
-    name = functions[identity].name
-    call = ir.node(
-        name, arguments, domain=DRAFT_DOMAIN, outputs=[new], name=editor.names.fresh(name)
-    )
+    last, new, name = match.nodes[-1], ir.Value(), editor.names.fresh(function.name)
+    call = ir.Node(DRAFT_DOMAIN, function.name, arguments, outputs=[new], name=name)
     call.metadata_props[REPLACED_KEY] = json.dumps(replaced, separators=(",", ":"))
     editor.graph.insert_before(last, call)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    hand_over(last.outputs[0], new)
     for node in reversed(match.nodes):
         detach(node)
     return call
@@ -98,39 +116,49 @@ def _wrap(editor: Editor, match: Match, functions: dict[bytes, ir.Function]) -> 
 
 def _outline(
     editor: Editor, match: Match
-) -> tuple[ir.Function, list[ir.Value], list[tuple[str, list[str]] | None]]:
-    """The function, the call's arguments, and the original of each node of the body."""
+) -> tuple[_Outline, list[ir.Value], list[ir.Value], list[tuple[str, list[str]] | None]]:
+    """The outline, the call's arguments, and the original result and names of each of its lines."""
     facts, arguments = editor.facts, list(match.inputs)
-    parameters = [ir.Value(name=f"x{index}") for index in range(len(arguments))]
-    inside = dict(zip(arguments, parameters, strict=True))
-    nodes: list[ir.Node] = []
+    names = {value: f"x{index}" for index, value in enumerate(arguments)}
+    lines: list[_Line] = []
+    results: list[ir.Value] = []
     replaced: list[tuple[str, list[str]] | None] = []
 
-    def add(op_type: str, inputs: list[ir.Value], attributes: list[ir.Attr]) -> ir.Value:
-        output = ir.Value(name=f"t{len(nodes)}")
-        nodes.append(
-            ir.Node("", op_type, inputs, attributes, outputs=[output], name=f"n{len(nodes)}")
-        )
-        return output
+    def add(op_type: str, inputs: list[ir.Value], given: list[ir.Attr], result: ir.Value) -> None:
+        settings = tuple((attribute.name, setting(attribute)) for attribute in given)
+        names[result] = f"t{len(lines)}"
+        lines.append(_Line(op_type, tuple(names[value] for value in inputs), settings, given))
+        results.append(result)
 
     for node in match.nodes:
         operands = [value for value in node.inputs if value is not None]
         for value in operands:
-            if value in inside:
+            if value in names:
                 continue
             array = facts.constant(value) if facts.size(value) <= MAX_BODY_CONSTANT else None
             if array is None:
+                names[value] = f"x{len(arguments)}"
                 arguments.append(value)
-                parameters.append(inside.setdefault(value, ir.Value(name=f"x{len(parameters)}")))
             else:
-                inside[value] = add("Constant", [], [ir.AttrTensor("value", ir.Tensor(array))])
+                add("Constant", [], [ir.AttrTensor("value", ir.Tensor(array))], value)
                 replaced.append(None)
-        inputs = [inside[value] for value in operands]
-        inside[node.outputs[0]] = add(node.op_type, inputs, list(node.attributes.values()))
+        add(node.op_type, operands, list(node.attributes.data.values()), node.outputs[0])
         replaced.append((node.name or "", [node.outputs[0].name or ""]))
+    outline = _Outline(len(arguments), tuple(lines), editor.opset, match.recipe)
+    return outline, arguments, results, replaced
 
-    body = ir.Graph(parameters, nodes[-1].outputs, nodes=nodes, opset_imports={"": editor.opset})
-    function = ir.Function(DRAFT_DOMAIN, "Attention", graph=body, attributes=[])
+
+def _function(name: str, outline: _Outline) -> ir.Function:
+    parameters = [ir.Value(name=f"x{index}") for index in range(outline.inputs)]
+    values, nodes = {value.name: value for value in parameters}, []
+    for index, line in enumerate(outline.lines):
+        inputs = [values[name] for name in line.inputs]
+        output = values[f"t{index}"] = ir.Value(name=f"t{index}")
+        nodes.append(
+            ir.Node("", line.op_type, inputs, line.attributes, outputs=[output], name=f"n{index}")
+        )
+    body = ir.Graph(parameters, nodes[-1].outputs, nodes=nodes, opset_imports={"": outline.opset})
+    function = ir.Function(DRAFT_DOMAIN, name, graph=body, attributes=[])
     function.metadata_props[PROVIDERS_KEY] = ""
-    function.metadata_props[ATTENTION_KEY] = match.recipe.to_json()
-    return function, arguments, replaced
+    function.metadata_props[ATTENTION_KEY] = outline.recipe.to_json()
+    return function

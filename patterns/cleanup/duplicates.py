@@ -21,7 +21,7 @@ def identity(
     return (
         op_type,
         tuple(_operand(facts, value) for value in inputs),
-        frozenset((attribute.name, _setting(attribute)) for attribute in attributes),
+        frozenset((attribute.name, setting(attribute)) for attribute in attributes),
     )
 
 
@@ -33,13 +33,14 @@ def _operand(facts: Facts, value: ir.Value | None) -> Hashable:
     return value
 
 
-def _setting(attribute: ir.Attr) -> Hashable:
+def setting(attribute: ir.Attr) -> Hashable:
+    """Equal for two attributes only if their values are."""
     value = attribute.value
     if attribute.type in _COMPARABLE:
         return repr(tuple(value) if isinstance(value, list) else value)  # Tells -0.0 from 0.0.
     if (
         attribute.type == ir.AttributeType.TENSOR
-        and value.size == 1
+        and value.size <= MAX_ITEMS
         and value.dtype.name != "STRING"
     ):
         return value.dtype, tuple(value.shape), value.tobytes()

@@ -101,10 +101,14 @@ def _from_terms(terms: Terms) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    scale: int = 1
     total: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        if isinstance(dim, int):
+            scale *= dim
+        else:
+            total = dim * total
+    return total * scale
 
 
 def atom_of(dim: Dim) -> Atom | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnxfuse.patterns.facts.dims import Dim, Polynomial, Shape, Symbols, resolve
+from onnxfuse.patterns.facts.dims import Dim, Polynomial, Shape, Symbols, example, resolve
 
 Array: TypeAlias = NDArray[Any]
 
@@ -42,11 +42,14 @@ class Info:
 
     @property
     def shape(self) -> Shape | None:
-        for dim in self.dims or ():
-            if isinstance(dim, Polynomial) and resolve(dim) is not dim:
-                self.dims = tuple(map(resolve, self.dims or ()))
-                break
-        return self.dims
+        dims = self.dims
+        for dim in dims or ():
+            if type(dim) is Polynomial:
+                for atom in dim.atoms:
+                    if atom.equals is not None:
+                        self.dims = tuple(map(resolve, dims or ()))
+                        return self.dims
+        return dims
 
     @property
     def size(self) -> float:
@@ -98,9 +101,39 @@ def read(tensor: ir.TensorProtocol) -> Array:
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Info:
-    dims = tuple(tensor.shape.numpy())
+    dims: tuple[int, ...] = tensor.shape.dims  # type: ignore[assignment]
     readable = math.prod(dims) <= MAX_CONSTANT and tensor.dtype != ir.DataType.STRING
     return Info(tensor.dtype, dims, tensor if readable else None, constant=True)
+
+
+def joiner(symbols: Symbols) -> Callable[[Info, Info], Info]:
+    """For one choice, as of a branch or a caller: what holds of a value that is either of two."""
+    choice = object()
+
+    def join(a: Info, b: Info) -> Info:
+        first, second = a.shape, b.shape
+        joined = Info(
+            a.dtype if a.dtype == b.dtype else None,
+            constant=a.constant and b.constant,
+            from_shapes=a.from_shapes and b.from_shapes,
+            element_type=a.element_type if a.element_type == b.element_type else None,
+        )
+        if first == second:
+            joined.dims = first
+            if joined.dtype and a.contents is not None and _key(a) == _key(b) is not None:
+                joined.contents = a.contents
+        elif first is not None and second is not None and len(first) == len(second):
+            joined.dims = tuple(
+                x if x == y else symbols.apply("either", (x, y), example(x), tag=choice)
+                for x, y in zip(first, second, strict=True)
+            )
+        return joined
+
+    return join
+
+
+def _key(info: Info) -> bytes | Shape | None:
+    return info.items if info.array is None else info.array.tobytes()
 
 
 def symbolic(items: Sequence[Dim], shape: tuple[int, ...]) -> Array:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from onnxfuse.patterns.facts import dims
-from onnxfuse.patterns.facts.info import Array, Info
+from onnxfuse.patterns.facts.info import Array, Info, joiner
 from onnxfuse.patterns.facts.walk import Walk
 
 _NOTHING = Info()
@@ -25,9 +27,10 @@ class Facts:
     def __init__(
         self,
         values: dict[ir.Value, Info],
+        symbols: dims.Symbols,
         arguments: dict[tuple[ir.Node, str], ir.Attr | None] | None = None,
     ) -> None:
-        self._values = _Known(values.items())
+        self._values, self._symbols = _Known(values.items()), symbols
         self._examples: dict[dims.Shape, tuple[int, ...]] = {}
         self.arguments = arguments or {}
         """By node and name, the attributes that refer to a function's and on which all its callers
@@ -82,6 +85,12 @@ class Facts:
         """States that a new value equals `source`."""
         self._values[value] = self._values[source]
 
+    def add_call(self, sources: Iterable[ir.Value], values: Iterable[ir.Value]) -> None:
+        """States that in one more call of a function, its `values` equal `sources`."""
+        join, known = joiner(self._symbols), self._values
+        for source, value in zip(sources, values, strict=True):
+            known[value] = join(known[value], known[source]) if value in known else known[source]
+
 
 def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
     """Proves what it can about a sorted model, from its inputs, initializers and ops alone.
@@ -95,4 +104,4 @@ def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
     for info in values.values():
         info.dims = info.shape  # Nothing more is learnt from here on.
     agreed = {key: seen[0] for key, seen in walk.arguments.items() if len(seen) == 1}
-    return Facts(values, {} if walk.skipped_call else agreed)
+    return Facts(values, walk.symbols, {} if walk.skipped_call else agreed)

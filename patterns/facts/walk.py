@@ -13,7 +13,15 @@ import onnx_ir as ir
 from onnxfuse.patterns.facts import contents, element_types
 from onnxfuse.patterns.facts.dims import Dim, Shape, Symbols, example, low
 from onnxfuse.patterns.facts.fallback import ask_onnx
-from onnxfuse.patterns.facts.info import MAX_ITEMS, NO_ANSWER, Info, Site, normalize, of_tensor
+from onnxfuse.patterns.facts.info import (
+    MAX_ITEMS,
+    NO_ANSWER,
+    Info,
+    Site,
+    joiner,
+    normalize,
+    of_tensor,
+)
 from onnxfuse.patterns.facts.shapes import CONTRIB_RULES, RULES
 
 RANDOM_OPS = frozenset(
@@ -62,7 +70,7 @@ class Walk:
         self.in_functions: dict[ir.Value, Info] = {}
         self.arguments: dict[tuple[ir.Node, str], list[ir.Attr | None]] = {}
         """For each attribute that refers to its function's, the first two different values."""
-        self.depth = self.loops = self.called_nodes = self.joins = 0
+        self.depth = self.loops = self.called_nodes = 0
         self.skipped_call = False
 
     def run(self) -> dict[ir.Value, Info]:
@@ -139,9 +147,8 @@ class Walk:
                 seen.append(given)
             if given is not None:
                 attributes[name] = given
-        inputs = [
-            None if value is None else scope.values.get(value, Info()) for value in node.inputs
-        ]
+        known = scope.values.get
+        inputs = [None if value is None else known(value) or Info() for value in node.inputs]
         return Site(node, inputs, attributes, opset or 1, self.symbols, always_runs)
 
     def _node(self, site: Site, scope: Scope) -> tuple[list[Info], element_types.Signature | None]:
@@ -242,40 +249,22 @@ class Walk:
         inputs: list[Info] = (site.inputs + [None] * len(function.inputs))[: len(function.inputs)]  # type: ignore[assignment]
         outputs = self.graph(function.graph, scope, inputs)
         self.called_nodes += len(scope.values)
-        self.joins += 1
+        join = joiner(self.symbols)
         for value, info in scope.values.items():
             earlier = self.in_functions.get(value)
             info = info or Info()
-            self.in_functions[value] = info if earlier is None else self._join(earlier, info)
+            self.in_functions[value] = info if earlier is None else join(earlier, info)
         return outputs
-
-    def _join(self, a: Info, b: Info) -> Info:
-        """What holds of a value that is either `a` or `b`."""
-        joined = Info(
-            a.dtype if a.dtype == b.dtype else None,
-            constant=a.constant and b.constant,
-            from_shapes=a.from_shapes and b.from_shapes,
-            element_type=a.element_type if a.element_type == b.element_type else None,
-        )
-        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
-            joined.dims = tuple(
-                x if x == y else self.symbols.apply("either", (x, y), example(x), tag=self.joins)
-                for x, y in zip(a.shape, b.shape, strict=True)
-            )
-        if joined.dtype and a.shape == b.shape and None not in (id_of := (_key(a), _key(b))):
-            joined.contents = a.contents if id_of[0] == id_of[1] else None
-        return joined
 
     def _if(self, site: Site, scope: Scope) -> list[Info]:
         then, otherwise = (
             self.graph(site.attribute(name), scope, []) for name in ("then_branch", "else_branch")
         )
         condition = site.input(0).array
-        self.joins += 1
         if condition is not None:
             outputs = then if condition.item() else otherwise
         else:
-            outputs = [self._join(a, b) for a, b in zip(then, otherwise, strict=True)]
+            outputs = list(map(joiner(self.symbols), then, otherwise))
         return [
             Info(a.dtype or b.dtype, info.shape, element_type=info.element_type)
             for info, a, b in zip(outputs, then, otherwise, strict=True)
@@ -363,10 +352,6 @@ def _setting(attribute: ir.Attr | None) -> object:
         return None
     is_plain = isinstance(attribute.value, int | float | str | tuple)
     return repr(attribute.value) if is_plain else id(attribute.value)
-
-
-def _key(info: Info) -> bytes | Shape | None:
-    return info.items if info.array is None else info.array.tobytes()
 
 
 def _is_newer(dim: Dim, first_atom: int) -> bool:
