@@ -30,10 +30,14 @@ def version_of(package: Path = Path(__file__).parent) -> str:
     return digest.hexdigest()
 
 
+def path_of(key: object) -> Path:
+    """Where an entry is kept."""
+    return folder() / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
 def remember(key: object, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, kept under a key whose `repr` names everything that it depends on."""
-    name = hashlib.sha256(repr(key).encode()).hexdigest()
-    path = folder() / name
+    name = (path := path_of(key)).name
 
     def checksum(data: bytes) -> bytes:
         return hashlib.sha256(name.encode() + data).digest()

@@ -16,6 +16,7 @@ from onnxfuse.custom_ops.host.launches import Driver
 from onnxfuse.custom_ops.host.tables import Image, Program
 from onnxfuse.custom_ops.lowering import Lowered, lower
 from onnxfuse.custom_ops.native.data import Block, pack
+from onnxfuse.custom_ops.native.helpers import assemble_all
 from onnxfuse.custom_ops.native.machine import Objects, Processor, assemble
 from onnxfuse.custom_ops.native.translate import symbol_of, translate
 from onnxfuse.custom_ops.program import compile_program, reusable_input
@@ -70,7 +71,7 @@ def compile_programs(
 ) -> tuple[list[Program], Objects]:
     """Each body's program, and all the object code that running them takes."""
     lowered = [lower(body) for body in bodies]
-    with ThreadPoolExecutor() as pool:  # NVRTC runs in parallel; LLVM, here, does not
+    with ThreadPoolExecutor() as pool:  # NVRTC runs in parallel
         gpus = target.gpus
         sources = [cuda_source(region) if gpus else "" for region in lowered]
         images = {s: pool.submit(_images, s, gpus) for s in dict.fromkeys(sources) if gpus}
@@ -78,8 +79,10 @@ def compile_programs(
         compiled = [
             compile_program(region, target.processor if with_cpu else None) for region in lowered
         ]
+        kernels = {(name,): text for region in compiled for name, text in region.sources.items()}
+        codes = assemble_all(list(kernels.values()), target.processor)
+    objects |= zip(kernels, codes, strict=True)
     for source, region in zip(sources, compiled, strict=True):
-        objects |= region.objects
         if gpus:
             region.program.images = images[source].result()
             region.program.image_count = len(region.program.images)

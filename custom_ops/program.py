@@ -16,16 +16,16 @@ from onnxfuse.custom_ops.host import tables
 from onnxfuse.custom_ops.host.tables import NONE, Program, RuleKind
 from onnxfuse.custom_ops.lowering import SPACE, Lowered, Site, step_of
 from onnxfuse.custom_ops.native.data import Symbol
-from onnxfuse.custom_ops.native.machine import Objects, Processor, assemble
+from onnxfuse.custom_ops.native.machine import Processor
 from onnxfuse.custom_ops.tensors import ABSENT, Input, Shape
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A program, and the object code that it points to."""
+    """A program, and the LLVM assembly of the symbol that it points to."""
 
     program: Program
-    objects: Objects
+    sources: dict[str, str]
 
 
 def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
@@ -37,9 +37,7 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
     symbol = "onnxfuse_" + hashlib.sha256(repr((source.text, processor)).encode()).hexdigest()[:32]
     program.cpu_kernel, program.cpu_lanes = Symbol(symbol), source.lanes
     program.cpu_cost, program.cpu_carried = source.cost, source.carried
-    return Compiled(
-        program, {(symbol,): assemble(source.text.replace("@kernel(", f"@{symbol}("), processor)}
-    )
+    return Compiled(program, {symbol: source.text.replace("@kernel(", f"@{symbol}(")})
 
 
 def reusable_input(lowered: Lowered) -> int | None:

@@ -15,6 +15,8 @@ from onnxfuse.custom_ops.functions import DRAFT_DOMAIN
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.facts.info import Array, of_tensor
 
+_HOLDERS = {ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS}
+
 
 def named_subgraphs(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
     """The graphs in a node's attributes, each with the name of its place."""
@@ -26,7 +28,10 @@ def named_subgraphs(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [graph for _, graph in named_subgraphs(node)] if node.attributes.data else []
+    for found in node.attributes.data.values():
+        if found.type in _HOLDERS:
+            return [graph for _, graph in named_subgraphs(node)]
+    return []
 
 
 def graphs_within(graph: ir.Graph) -> Iterator[ir.Graph]:
@@ -85,8 +90,9 @@ class Names:
         self._numbers: Counter[str] = Counter()
         for graph in graphs_within(root):
             self.values.update({value.name for value in graph.inputs} | set(graph.initializers))
-            self.values.update(value.name for node in graph for value in node.outputs)
-            self.nodes.update(node.name for node in graph)
+            nodes = list(graph)
+            self.values.update([value.name for node in nodes for value in node.outputs])
+            self.nodes.update([node.name for node in nodes])
 
     def fresh(self, stem: str) -> str:
         name = stem
@@ -108,7 +114,7 @@ def rename_clashes(root: ir.Graph, keep: Collection[str]) -> None:
     """
     clashes: dict[ir.Value, None] = {}
     for graph in graphs_within(root):
-        held = [(node, inner) for node in graph for inner in subgraphs(node)]
+        held = [(n, inner) for n in graph if n.attributes.data for inner in subgraphs(n)]
         makers = {v.name: node for node in graph for v in node.outputs if v.name} if held else {}
         for holder, inner in held:
             made = (v for nested in graphs_within(inner) for node in nested for v in node.outputs)
@@ -144,12 +150,10 @@ class Editor:
 
     def is_free(self, node: ir.Node) -> bool:
         """Whether a node is a standard one that may be changed, or bypassed."""
-        return (
-            node.domain == ""
-            and bool(node.outputs)
-            and not is_named(node, self.keep)
-            and all(a.ref_attr_name is None for a in node.attributes.data.values())
-        )
+        for found in node.attributes.data.values():
+            if found.ref_attr_name is not None:
+                return False
+        return node.domain == "" and bool(node.outputs) and not is_named(node, self.keep)
 
     def producer(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
         """The node of this graph that makes `value`, if it is one of these and is free."""

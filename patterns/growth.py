@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ MOST_OPERANDS = 32
 MOST_OUTPUTS = 8
 MOST_USES = 256
 """A value with more users than this stays where it is, which keeps planning linear."""
+_node_of = operator.attrgetter("node")
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +37,8 @@ class Group:
     position: float
     inputs: dict[Source, None]
     outputs: list[ir.Value]
+    makers: set[ir.Node | None]
+    """The nodes that make its inputs."""
     is_elementwise: bool
     work: int
     """Instructions for each element."""
@@ -50,6 +54,18 @@ class Group:
     def cost(self) -> float:
         """The better of its two times."""
         return min(self.unfused, self.fused)
+
+    def absorb(self, part: Group) -> None:
+        """Adds all that another group has, reads and makes."""
+        self.steps += part.steps
+        self.inputs |= part.inputs
+        self.outputs += part.outputs
+        self.makers |= part.makers
+        self.position = max(self.position, part.position)
+        self.is_elementwise &= part.is_elementwise
+        self.work += part.work
+        self.widest = max(self.widest, part.widest)
+        self.unfused += part.unfused
 
 
 class Layout:
@@ -75,6 +91,7 @@ class Grower:
     def __init__(self, steps: Iterable[Step], layout: Layout, costs: Costs) -> None:
         self.layout, self.costs = layout, costs
         self.steps = {step.node: step for step in steps}
+        self._places = {step: layout.places[node] for node, step in self.steps.items()}
         for step in self.steps.values():
             layout.groups[step.node] = self._single(step)
 
@@ -127,8 +144,8 @@ class Grower:
         work = instructions(step.alone, costs.provider)
         unfused = costs.unfused(step, work, widest or costs.elements(outputs[0]))
         is_elementwise = step.kind is Kind.ELEMENTWISE
-        place = self.layout.places[step.node]
-        group = Group([step], place, inputs, outputs, is_elementwise, work, widest, unfused)
+        place, makers = self._places[step], {value.producer() for value, _ in inputs}
+        group = Group([step], place, inputs, outputs, makers, is_elementwise, work, widest, unfused)
         group.fused = self._estimate(group)
         return group
 
@@ -157,58 +174,54 @@ class Grower:
             for part in parts:
                 part.obstacle = str(error)
             return None
-        self.layout.groups.update({step.node: merged for step in merged.steps})
+        self.layout.groups.update(dict.fromkeys(map(_node_of, merged.steps), merged))
         return merged
 
     def _combine(self, parts: Sequence[Group]) -> Group:
-        if any(part.is_closed for part in parts):
-            raise UnsupportedError("its neighbour is the match of a pattern, which stays as it is")
-        if sum(len(part.steps) for part in parts) > MOST_STEPS:
+        merged = Group([], -math.inf, {}, [], set(), True, work=0, widest=0, unfused=0)
+        for part in parts:
+            if part.is_closed:
+                raise UnsupportedError(
+                    "its neighbour is the match of a pattern, which stays as it is"
+                )
+            merged.absorb(part)
+        if len(steps := merged.steps) > MOST_STEPS:
             raise UnsupportedError(f"a region holds at most {MOST_STEPS} nodes")
-        groups = self.layout.groups
-        made = {value for part in parts for value in part.outputs}
-        inputs = {source: None for part in parts for source in part.inputs if source[0] not in made}
-        makers = {value.producer() for value, _ in inputs}
-        earliest = max([self.layout.span(node, -1)[1] for node in makers], default=-1)
-        latest, outputs = math.inf, []
-        for value in itertools.chain.from_iterable(part.outputs for part in parts):
-            if len(uses := value.uses()) > MOST_USES:
-                raise UnsupportedError(f"a result has more than {MOST_USES} users")
-            outside = [
-                self.layout.span(user, math.inf)[0]
-                for user, _ in uses
-                if groups.get(user) not in parts
-            ]
-            if outside or value.is_graph_output():
-                latest = min(latest, *outside, self.layout.pinned.get(value, math.inf))
-                outputs.append(value)
-        position = max(part.position for part in parts)
-        position = (
-            position if earliest < position < latest else latest - min(latest - earliest, 1) / 2
-        )
-        if not earliest < position < latest:
-            raise UnsupportedError("a node that cannot be fused stands between them")
+        self._place(merged, parts)
+        inputs, outputs = merged.inputs, merged.outputs
         if len(outputs) > MOST_OUTPUTS or len(inputs) + len(outputs) > MOST_OPERANDS:
             raise UnsupportedError(
                 f"a region has at most {MOST_OPERANDS} operands and {MOST_OUTPUTS} outputs"
             )
-        steps = [step for part in parts for step in part.steps]
-        steps.sort(key=lambda step: self.layout.places[step.node])
-        merged = Group(
-            steps,
-            position,
-            inputs,
-            outputs,
-            is_elementwise=all(part.is_elementwise for part in parts),
-            work=sum(part.work for part in parts),
-            widest=max(part.widest for part in parts),
-            unfused=sum(part.unfused for part in parts),
-        )
+        steps.sort(key=self._places.__getitem__)
         if not merged.is_elementwise:
             check_views(steps, self.costs.facts)
-            sources = list(
-                dict.fromkeys(s for step in steps for s in step.sources() if s in inputs)
-            )
+            sources = list({s: None for step in steps for s in step.sources() if s in inputs})
             merged.work = instructions(body_of(steps, sources, outputs), self.costs.provider)
         merged.fused = self._estimate(merged)
         return merged
+
+    def _place(self, merged: Group, parts: Sequence[Group]) -> None:
+        """Drops the inputs and outputs that stay within `parts`, and finds a place."""
+        layout, groups = self.layout, self.layout.groups
+        made, merged.outputs = merged.outputs, []
+        earliest, latest = -1.0, math.inf
+        for value in made:
+            if len(uses := value.uses()) > MOST_USES:
+                raise UnsupportedError(f"a result has more than {MOST_USES} users")
+            is_needed = value.is_graph_output()
+            for user, _ in uses:
+                if groups.get(user) not in parts:
+                    is_needed, latest = True, min(latest, layout.span(user, math.inf)[0])
+            if is_needed:
+                latest = min(latest, layout.pinned.get(value, math.inf))
+                merged.outputs.append(value)
+        inner = set(made)
+        merged.inputs = {source: None for source in merged.inputs if source[0] not in inner}
+        merged.makers = {node for node in merged.makers if groups.get(node) not in parts}
+        for node in merged.makers:
+            earliest = max(earliest, layout.span(node, -1)[1])
+        if not earliest < merged.position < latest:
+            merged.position = latest - min(latest - earliest, 1) / 2
+        if not earliest < merged.position < latest:
+            raise UnsupportedError("a node that cannot be fused stands between them")

@@ -288,10 +288,11 @@ def _layout_of(graph: ir.Graph) -> Layout:
     pinned: dict[ir.Value, int] = {}
     for place, node in enumerate(graph):
         places[node] = place
-        for inner in (nested for held in subgraphs(node) for nested in graphs_within(held)):
-            places.update(dict.fromkeys(inner, place))
-            for value in inner.outputs:
-                pinned.setdefault(value, place)
+        for held in subgraphs(node):
+            for inner in graphs_within(held):
+                places.update(dict.fromkeys(inner, place))
+                for value in inner.outputs:
+                    pinned.setdefault(value, place)
     return Layout(places, pinned)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import threading
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,6 +18,8 @@ from onnxfuse.custom_ops.native.data import Block
 Objects: TypeAlias = dict[tuple[str, ...], bytes]
 """Object files, each under the symbols that it defines."""
 
+EFFORT = 2
+"""LLVM's optimization level."""
 _linking = threading.Lock()
 _addresses: dict[str, int] = {}
 
@@ -51,7 +54,7 @@ def _machine(processor: Processor, effort: int) -> Any:
     )
 
 
-def assemble(source: str, processor: Processor, *, effort: int = 2) -> bytes:
+def assemble(source: str, processor: Processor, *, effort: int = EFFORT) -> bytes:
     """An object file for LLVM assembly, from the cache if it is there."""
 
     def build() -> bytes:
@@ -67,13 +70,22 @@ def assemble(source: str, processor: Processor, *, effort: int = 2) -> bytes:
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return bytes(machine.emit_object(module))
 
-    return cache.remember(("object", llvmlite.__version__, processor, effort, source), build)
+    return cache.remember(_key(source, processor, effort), build)
+
+
+def is_assembled(source: str, processor: Processor) -> bool:
+    """Whether the cache has an entry for `assemble`."""
+    return os.path.exists(cache.path_of(_key(source, processor, EFFORT)))
+
+
+def _key(source: str, processor: Processor, effort: int) -> object:
+    return "object", llvmlite.__version__, processor, effort, source
 
 
 @functools.cache
 def _linker() -> Any:
     return keep_forever(
-        llvm.create_lljit_compiler(_machine(this_processor(), 2), use_jit_link=True)
+        llvm.create_lljit_compiler(_machine(this_processor(), EFFORT), use_jit_link=True)
     )
 
 

@@ -192,7 +192,8 @@ def _settle(initializer: ir.Value) -> None:
     tensor = initializer.const_value
     if tensor is None or initializer.is_graph_input() or initializer.is_graph_output():
         return
-    if (initializer.dtype, initializer.shape) != (tensor.dtype, tensor.shape):
+    declared = initializer.shape
+    if initializer.dtype != tensor.dtype or declared is None or declared.dims != tensor.shape.dims:
         initializer.type, initializer.shape = (
             ir.TensorType(tensor.dtype),
             ir.Shape(tensor.shape.numpy()),

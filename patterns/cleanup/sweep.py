@@ -179,7 +179,8 @@ def _drop_dead(model: ir.Model, graph: ir.Graph, keep: Collection[str]) -> int:
     """Removes what no output needs. An op that is not known may have effects, and stays."""
     dropped = 0
     for node in reversed(graph):
-        dropped += sum(_drop_dead(model, inner, keep) for inner in subgraphs(node))
+        for held in subgraphs(node):
+            dropped += _drop_dead(model, held, keep)
         for value in node.outputs:
             if value.uses() or value.is_graph_output():
                 break
