@@ -9,6 +9,7 @@ the slowness of activations: they are from an AMD EPYC and an NVIDIA H200. The r
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns.editing import attribute
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.steps import Source, Step, elements
+from onnxfuse.patterns.steps import DTYPES, Source, Step
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ HOST_TRIP = 30.0
 CPU_ONLY = _each("Acos Acosh Asin Asinh Atan Atanh Cosh Mean Sinh Tan", 10)
 """Those ops, and how much slower than a kernel on CUDA that makes them."""
 _PICKS = ("Slice", "Gather")
+_ITEM_SIZES: dict[object, int] = {given: dtype.size for given, dtype in DTYPES.items()}
+UNKNOWN_SIZE = 1 << 16
+"""The elements assumed of a tensor whose rank is unknown."""
 LEAST_GAIN = 0.1
 """A region must save this share of its nodes' time, and most of a launch."""
 
@@ -89,13 +93,17 @@ class Costs:
     def __init__(self, provider: str, facts: Facts, main: ir.Graph) -> None:
         self.edges = {*main.inputs, *main.outputs}
         self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
-        self.elements = functools.cache(functools.partial(elements, facts=facts))
+        self.elements = functools.cache(self._elements)
         self.size = functools.cache(self._size)
+
+    def _elements(self, value: ir.Value) -> int:
+        """A plausible number of elements."""
+        shape = self.facts.example(value)
+        return UNKNOWN_SIZE if shape is None else math.prod(shape)
 
     def _size(self, value: ir.Value) -> int:
         """A value's bytes."""
-        dtype = self.facts.dtype(value)
-        return self.elements(value) * (int(dtype.itemsize) if dtype else 4)
+        return self.elements(value) * _ITEM_SIZES.get(self.facts.dtype(value), 4)
 
     def _is_widened(self, value: ir.Value) -> bool:
         return self.machine.widens_float16 and self.facts.dtype(value) == ir.DataType.FLOAT16

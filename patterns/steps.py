@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -26,10 +25,8 @@ Source: TypeAlias = tuple[ir.Value, Operand]
 """An input of a region."""
 
 MOST_REDUCED_AXES = 4
-UNKNOWN_SIZE = 1 << 16
-"""The elements assumed of a tensor whose rank is unknown."""
 ALIASES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
-_DTYPES = {ir.DataType(dtype): dtype for dtype in DType}
+DTYPES = {ir.DataType(dtype): dtype for dtype in DType}
 _PLAIN_ATTRIBUTES = {
     ir.AttributeType[name] for name in ("INT", "FLOAT", "STRING", "INTS", "FLOATS")
 }
@@ -95,12 +92,6 @@ class Step:
             self._sources = None
 
 
-def elements(value: ir.Value, facts: Facts) -> int:
-    """A plausible number of elements."""
-    shape = facts.example(value)
-    return UNKNOWN_SIZE if shape is None else math.prod(shape)
-
-
 def read_step(node: ir.Node, opset: int, facts: Facts) -> Step:
     """Raises `UnsupportedError` if no kernel can compute the node."""
     key = ("" if node.domain == "ai.onnx" else node.domain), node.op_type
@@ -147,7 +138,7 @@ def _can_hold(literal: Literal, opset: int) -> bool:
 
 def _reading(value: ir.Value, position: int, op: table.Op, opset: int, facts: Facts) -> Reading:
     given = facts.dtype(value)
-    if given not in _DTYPES:
+    if given not in DTYPES:
         what = "is unknown" if given is None else f"is {given.name.lower()}, which has no kernel"
         raise UnsupportedError(f"the type of its input {value.name!r} {what}")
     if len(facts.shape(value) or ()) > MAX_RANK:
@@ -158,7 +149,7 @@ def _reading(value: ir.Value, position: int, op: table.Op, opset: int, facts: Fa
     if array is not None and is_structural and _can_hold(literal := literal_of(array), opset):
         return literal
     return _operand(
-        _DTYPES[given], Role.HOST if is_shape else Role.SCALAR if is_scalar else Role.TENSOR
+        DTYPES[given], Role.HOST if is_shape else Role.SCALAR if is_scalar else Role.TENSOR
     )
 
 

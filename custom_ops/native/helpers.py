@@ -27,12 +27,13 @@ def assemble_all(sources: Sequence[str], processor: Processor) -> list[bytes]:
     missing = [source for source in dict.fromkeys(sources) if not is_assembled(source, processor)]
     missing.sort(key=len)
     lines = sum(source.count("\n") for source in missing)
-    count = max(min(lines // LINES_PER_PROCESS, _cores(), MOST_PROCESSES), 1)
+    count = min(lines // LINES_PER_PROCESS, _cores(), MOST_PROCESSES) - 1
     with contextlib.ExitStack() as helpers:
-        for number in range(1, count):
+        # They start from the longest and we from the shortest, until we meet in the cache.
+        for number in range(count):
             with contextlib.suppress(OSError):
                 helpers.enter_context(_helper(missing[::-1][number::count], processor))
-        done = {source: assemble(source, processor) for source in missing[::-count]}
+        done = {source: assemble(source, processor) for source in missing}
     return [done.get(source) or assemble(source, processor) for source in sources]
 
 

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse import collector, progress
+from onnxfuse.custom_ops import cache
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, is_fused_domain
 from onnxfuse.custom_ops.library import host_objects
 from onnxfuse.custom_ops.native.machine import this_processor
@@ -128,6 +129,7 @@ def _apply_requests(
 def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> None:
     with ThreadPoolExecutor(1) as background:
         if check:  # With a cold cache this takes half a second, and another core can do it.
+            cache.version_of()  # There, each file read would wait its turn for Python's lock.
             background.submit(host_objects, this_processor())
         facts, wrapped = _simplify(model, choices, report)
         with progress.stage("Planning regions"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -31,7 +32,7 @@ class Facts:
         arguments: dict[tuple[ir.Node, str], ir.Attr | None] | None = None,
     ) -> None:
         self._values, self._symbols = _Known(values.items()), symbols
-        self._examples: dict[dims.Shape, tuple[int, ...]] = {}
+        self._examples = functools.cache(_example)
         self.arguments = arguments or {}
         """By node and name, the attributes that refer to a function's and on which all its callers
         agree. None means that all leave it out."""
@@ -50,14 +51,7 @@ class Facts:
 
     def example(self, value: ir.Value | None) -> tuple[int, ...] | None:
         """A plausible shape, for estimating costs. It proves nothing."""
-        shape = self.shape(value)
-        if shape is None:
-            return None
-        if shape not in self._examples:
-            self._examples[shape] = tuple(
-                dim if isinstance(dim, int) else max(dims.example(dim), 1) for dim in shape
-            )
-        return self._examples[shape]
+        return self._examples(self._values[value].dims)
 
     def constant(self, value: ir.Value | None) -> Array | None:
         """The contents of a constant of at most 1,024 elements. Do not write to it."""
@@ -90,6 +84,12 @@ class Facts:
         join, known = joiner(self._symbols), self._values
         for source, value in zip(sources, values, strict=True):
             known[value] = join(known[value], known[source]) if value in known else known[source]
+
+
+def _example(shape: dims.Shape | None) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    return tuple(dim if isinstance(dim, int) else max(dims.example(dim), 1) for dim in shape)
 
 
 def infer(model: ir.Model, *, trust_names: bool = False) -> Facts:
