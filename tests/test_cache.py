@@ -12,6 +12,7 @@ from support import random_feeds
 
 from onnxfuse.custom_ops import cache
 from onnxfuse.custom_ops.build import build
+from onnxfuse.custom_ops.native import helpers, machine
 
 
 @pytest.fixture
@@ -80,3 +81,41 @@ def test_a_warm_load_imports_neither_onnx_nor_cupy(tmp_path):
     for _ in ("cold", "warm"):
         output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert output.split() == ["True"]
+
+
+SOURCES = [f"define i32 @f{number}() {{\n  ret i32 {number}\n}}" for number in range(3)]
+
+
+@pytest.fixture
+def eager_helpers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(helpers, "LINES_PER_PROCESS", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache")
+def test_other_processes_compile_the_same_code(eager_helpers, tmp_path, monkeypatch):
+    processor = machine.this_processor()
+    with monkeypatch.context() as patch:
+        patch.setattr(helpers, "assemble", lambda *_: b"left to the helpers")
+        helpers.assemble_all(SOURCES, processor)
+    assert all(machine.is_assembled(source, processor) for source in SOURCES)
+    theirs = helpers.assemble_all(SOURCES, processor)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    assert theirs == [machine.assemble(source, processor) for source in SOURCES]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="moves the cache")
+@pytest.mark.parametrize(("program", "is_started"), [("python3", True), ("my_application", False)])
+def test_only_python_is_started_and_it_may_fail(
+    eager_helpers, tmp_path, monkeypatch, program, is_started
+):
+    (path := tmp_path / program).write_text('#!/bin/sh\ntouch "$0.started"\nexit 1\n')
+    path.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(path))
+
+    codes = helpers.assemble_all(SOURCES, machine.this_processor())
+
+    assert all(f"f{number}".encode() in code for number, code in enumerate(codes))
+    assert path.with_suffix(".started").exists() == is_started

@@ -87,7 +87,7 @@ def skeleton(model: ir.Model) -> tuple[onnx.ModelProto, list[Slot]]:
     for place, tensor in slots:
         place.ClearField("raw_data")
         place.data_type = tensor.dtype
-        place.dims.extend(tensor.shape.dims)  # type: ignore[arg-type]
+        place.dims.extend(tensor.shape.dims)
         if tensor.doc_string:
             place.doc_string = tensor.doc_string
         _set_metadata(place, tensor.metadata_props.items())

@@ -7,7 +7,7 @@ shapes. They read no op schema.
 import graphlib
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -48,15 +48,14 @@ def bodies(*roots: Body) -> Iterator[Body]:
     pending = list(roots)
     for body in pending:
         yield body
-        for node in body.node:
-            if node.attribute:
-                pending.extend(_subgraphs(node))
+        pending += _held(_attributes(body))
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Each initializer and tensor attribute, in subgraphs and functions too."""
-    for body in bodies(model.graph, *model.functions):
-        attributes = [attribute for node in body.node for attribute in node.attribute]
+    pending: list[Body] = [model.graph, *model.functions]
+    for body in pending:
+        pending += _held(attributes := _attributes(body))
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
         else:
@@ -67,8 +66,12 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from attribute.tensors
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+def _attributes(body: Body) -> list[onnx.AttributeProto]:
+    return [attribute for node in body.node for attribute in node.attribute]
+
+
+def _held(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
@@ -84,7 +87,7 @@ def _check_names(body: Body, outer: ChainMap[str, bool], depth: int) -> bool:
         raise ModelError(f"nests subgraphs more than {MAX_SUBGRAPH_DEPTH} deep")
     local: dict[str, bool] = {}
     if isinstance(body, onnx.GraphProto):
-        _declare((value.name for value in body.input), local, passed=True)
+        _declare([value.name for value in body.input], local, passed=True)
         local |= {tensor.name: True for tensor in body.initializer}
         local |= {tensor.values.name: True for tensor in body.sparse_initializer}
         outputs = [value.name for value in body.output]
@@ -95,11 +98,12 @@ def _check_names(body: Body, outer: ChainMap[str, bool], depth: int) -> bool:
         outputs = list(body.output)
     if "" in local:
         raise ModelError("is malformed: an input or initializer has no name")
-    _declare((name for node in body.node for name in node.output if name), local, passed=False)
+    nodes = [(node, node.output[:]) for node in body.node]
+    _declare([name for _, made in nodes for name in made if name], local, passed=False)
 
     scope, ordered = outer.new_child(local), True
-    for node in body.node:
-        for name in node.input:
+    for node, made in nodes:
+        for name in node.input[:]:
             if name and not local.get(name):
                 if name not in scope:
                     raise ModelError(f"{_describe(node)} reads {name!r}, which nothing produces")
@@ -107,11 +111,11 @@ def _check_names(body: Body, outer: ChainMap[str, bool], depth: int) -> bool:
         if node.attribute:
             if not all(attribute.type for attribute in node.attribute):
                 raise ModelError(f"{_describe(node)} has an attribute without a type")
-            for subgraph in _subgraphs(node):
+            for subgraph in _held(node.attribute):
                 ordered &= _check_names(subgraph, scope, depth + 1)
             _require_text(*(attribute.name for attribute in node.attribute))
         _require_text(node.name, node.op_type, node.domain)
-        for name in node.output:
+        for name in made:
             local[name] = True
     for name in outputs:
         if not name or name not in local:
@@ -119,9 +123,9 @@ def _check_names(body: Body, outer: ChainMap[str, bool], depth: int) -> bool:
     return ordered
 
 
-def _declare(names: Iterable[str], scope: dict[str, bool], *, passed: bool) -> None:
+def _declare(names: Sequence[str], scope: dict[str, bool], *, passed: bool) -> None:
+    _require_text(*names)
     for name in names:
-        _require_text(name)
         if name in scope:
             raise ModelError(f"value {name!r} is produced twice")
         scope[name] = passed

@@ -41,6 +41,8 @@ class Dimensions:
         facts = self._facts
         if node.op_type == "Shape" and node.inputs[0] is not None:
             self._measure(node.inputs[0])
+        if not any(map(facts.is_shape_data, node.inputs)):
+            return None
         items = self._items(node.outputs[0])
         if items is not None and all(map(self._is_available, items)):
             return None

@@ -18,19 +18,13 @@ def identity(
     facts: Facts, op_type: str, inputs: Sequence[ir.Value | None], attributes: Iterable[ir.Attr]
 ) -> Hashable:
     """Equal for two deterministic standard nodes only if their results are."""
-    return (
-        op_type,
-        tuple(_operand(facts, value) for value in inputs),
-        frozenset((attribute.name, setting(attribute)) for attribute in attributes),
-    )
+    operands = [_operand(facts, value) if facts.is_constant(value) else value for value in inputs]
+    return op_type, frozenset([(a.name, setting(a)) for a in attributes]), *operands
 
 
 def _operand(facts: Facts, value: ir.Value | None) -> Hashable:
-    if facts.is_constant(value) and facts.size(value) <= MAX_ITEMS:
-        array = facts.constant(value)
-        if array is not None:
-            return array.dtype, array.shape, array.tobytes()
-    return value
+    array = facts.constant(value) if facts.size(value) <= MAX_ITEMS else None
+    return value if array is None else (array.dtype, array.shape, array.tobytes())
 
 
 def setting(attribute: ir.Attr) -> Hashable:

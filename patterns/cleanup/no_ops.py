@@ -54,7 +54,6 @@ def drop_no_op(editor: Editor, node: ir.Node) -> str | None:
 def _unchanged_input(editor: Editor, node: ir.Node) -> ir.Value | None:
     facts, op, first = editor.facts, node.op_type, node.inputs[0]
     shape = facts.shape(node.outputs[0])
-    same_shape = shape is not None and facts.shape(first) == shape
     if op in _NEUTRAL:
         neutral, positions = _NEUTRAL[op]
         for position in positions:
@@ -76,6 +75,7 @@ def _unchanged_input(editor: Editor, node: ir.Node) -> ir.Value | None:
         filled = [value for value in node.inputs if facts.size(value) != 0]
         whole = len(filled) == 1 and shape is not None and facts.shape(filled[0]) == shape
         return filled[0] if whole else None
+    same_shape = shape is not None and facts.shape(first) == shape
     if op == "Cast":
         unchanged = facts.dtype(first) == attribute(node, "to")
     elif op == "Dropout":

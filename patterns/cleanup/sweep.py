@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 
@@ -85,9 +86,10 @@ def _sweep(editor: Editor, counts: Counter[str]) -> None:
     seen: dict[Hashable, ir.Node] = {}
     dimensions = Dimensions(editor, seen)
     for node in list(editor.graph):
-        if node.graph is None or not editor.is_free(node) or not _is_well_formed(editor, node):
-            continue
         op = node.op_type
+        is_well_formed = len(node.inputs) in _input_counts(op, editor.opset)
+        if node.graph is None or not is_well_formed or not editor.is_free(node):
+            continue
         applied = [_inline_if(editor, node) if op == "If" else _fold(editor, node)]
         for rule in _RULES.get(op, ()):
             if node.graph is not None and node.op_type == op:
@@ -101,9 +103,10 @@ def _sweep(editor: Editor, counts: Counter[str]) -> None:
                 counts[name] += 1
 
 
-def _is_well_formed(editor: Editor, node: ir.Node) -> bool:
-    found = schema("", node.op_type, editor.opset)
-    return found is not None and found.min_input <= len(node.inputs) <= found.max_input
+@functools.cache
+def _input_counts(op_type: str, opset: int) -> range:
+    found = schema("", op_type, opset)
+    return range(0) if found is None else range(found.min_input, found.max_input + 1)
 
 
 def _fold(editor: Editor, node: ir.Node) -> str | None:

@@ -256,6 +256,11 @@ RULES: dict[str, Rule] = {
     "Unsqueeze": views.unsqueeze,
 }
 
+SHAPE_ONLY = frozenset(
+    op for op, rule in RULES.items() if rule in (_same, _elementwise, _matmul, views.transpose)
+)
+"""The ops whose rules read no input's contents."""
+
 CONTRIB_RULES: dict[str, Rule] = {
     **_each(
         """BiasAdd BiasGelu BiasSoftmax DequantizeLinear FastGelu Gelu GroupNorm QLinearLeakyRelu

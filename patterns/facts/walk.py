@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +22,7 @@ from onnxfuse.patterns.facts.info import (
     normalize,
     of_tensor,
 )
-from onnxfuse.patterns.facts.shapes import CONTRIB_RULES, RULES
+from onnxfuse.patterns.facts.shapes import CONTRIB_RULES, RULES, SHAPE_ONLY
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial"}
@@ -30,6 +30,7 @@ RANDOM_OPS = frozenset(
 )
 # These read their inputs on the host, and write on the device.
 _GENERATORS = ("ConstantOfShape", "Range")
+_FLOATS = {dtype for dtype in ir.DataType if dtype.is_floating_point()}
 SHAPED_LIKE = "onnxfuse.shaped_like"  # In a value's `meta`: the input whose shape it has.
 MAX_NESTING = 48  # Subgraphs and calls inside one another.
 MAX_GUESSED_LOOPS = 3  # A loop's body is walked up to four times, so nested loops multiply.
@@ -72,12 +73,14 @@ class Walk:
         """For each attribute that refers to its function's, the first two different values."""
         self.depth = self.loops = self.called_nodes = 0
         self.skipped_call = False
+        self.results: dict[Hashable, Info] = {}
+        """By `_likeness`. A deep model repeats a few."""
 
     def run(self) -> dict[ir.Value, Info]:
         graph = self.model.graph
         inputs = [self._declared(value) for value in graph.inputs]
         for _ in range(2):
-            self.in_functions, self.called_nodes = {}, 0
+            self.in_functions, self.results, self.called_nodes = {}, {}, 0
             scope = Scope(self.model.opset_imports)
             self.graph(graph, scope, inputs)
             if not self.symbols.learnt_late:
@@ -118,7 +121,11 @@ class Walk:
         needed = _needed(nodes) if main else set()
         untyped = []
         for node in nodes:
-            site = self._site(node, scope, node in needed)
+            likeness = self._likeness(node, scope, always_runs := node in needed)
+            if (earlier := self.results.get(likeness)) is not None:
+                values[node.outputs[0]] = Info(earlier.dtype, earlier.dims)
+                continue
+            site, atoms = self._site(node, scope, always_runs), self.symbols.count
             if site is None:
                 values.update((value, Info()) for value in node.outputs)
                 continue
@@ -126,9 +133,29 @@ class Walk:
             values.update(zip(node.outputs, outputs, strict=True))
             if types:
                 untyped.append((types, site.inputs, outputs))
+            elif likeness and outputs[0].dims is not None and self.symbols.count == atoms:
+                self.results[likeness] = Info(outputs[0].dtype, outputs[0].dims)
         for pending in untyped[::-1] + untyped:
             element_types.unify(*pending)
         return [values.get(value) or Info() for value in graph.outputs]
+
+    def _likeness(self, node: ir.Node, scope: Scope, always_runs: bool) -> Hashable:
+        """For a node that works on a run's floats, all that its output's type and shape rest on."""
+        op = node.op_type
+        if op not in SHAPE_ONLY or node.domain or node.overload or len(node.outputs) != 1:
+            return None
+        key: list[Hashable] = [op, scope.opsets.get(""), always_runs]
+        reads_data = False
+        for value in node.inputs:
+            if (info := scope.values.get(value)) is None or info.dtype is None:  # type: ignore[arg-type]
+                return None
+            key += info.dtype, info.shape
+            reads_data |= info.dtype in _FLOATS and not (info.constant or info.from_shapes)
+        for name, attribute in node.attributes.data.items():
+            if attribute.ref_attr_name is not None:
+                return None
+            key += name, _setting(attribute)
+        return tuple(key) if reads_data else None
 
     def _site(self, node: ir.Node, scope: Scope, always_runs: bool) -> Site | None:
         opset = scope.opsets.get(node.domain)
