@@ -92,14 +92,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for name, body, feeds, constants in regions(model_file(model, Path(folder)), provider):
                 source = alone(body, provider, feeds, constants)
+                settings = {side: options(given.threads) for side in ("ORT", "onnxfuse")}
+                onnxfuse.register(settings["onnxfuse"], source, providers)
                 runners = {
-                    kind.__name__: bound_runner(
-                        kind.InferenceSession(source, options(given.threads), providers), feeds
-                    )
-                    for kind in (ort, onnxfuse)
+                    side: bound_runner(ort.InferenceSession(source, chosen, providers), feeds)
+                    for side, chosen in settings.items()
                 }
                 try:
-                    runners[ort.__name__]()
+                    runners["ORT"]()
                 except RuntimeError:  # plausible shapes need not fit each other
                     continue
                 theirs, ours = race(runners, given.seconds / 4).values()

@@ -6,7 +6,7 @@ import onnxruntime as ort
 from onnx import helper
 from random_graphs import random_example
 from random_ops import MIXES, PRODUCTS
-from support import as_one_region
+from support import as_one_region, assert_repeatable
 
 import onnxfuse
 from onnxfuse.custom_ops.body import UnsupportedError
@@ -86,7 +86,8 @@ class Judge:
     def problem(self, session):
         for run, (feed, expected) in enumerate(zip(self.example.feeds, self.expected, strict=True)):
             feed = {name: _through_numpy(array) for name, array in feed.items()}
-            actual = widened(session.run(None, feed))
+            actual = widened(outputs := session.run(None, feed))
+            assert_repeatable(session, feed, outputs)
             if problem := self.reference.judge(widened(feed.values()), actual, expected):
                 return f"in run {run}, {problem}"
         return None

@@ -47,7 +47,7 @@ def main(is_planted):
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.log_severity_level = 4
         session = onnxfuse.InferenceSession(as_one_region(model), options, [providers.CPU])
-        for shape in SHAPES:
+        for shape in SHAPES * 2:
             feeds = {"x": normal(*shape), "w": normal(shape[-1])}
             assert_close(session.run(None, feeds), truth(model, feeds))
     print(gpus.launch_count())

@@ -1,5 +1,6 @@
 """Small graphs as ONNX text, and ONNX Runtime's unoptimised answer to them."""
 
+import copy
 import json
 import tempfile
 from dataclasses import dataclass
@@ -65,6 +66,12 @@ def assert_close(actual, expected):
             np.testing.assert_array_equal(got, wanted)
 
 
+def assert_repeatable(session, feeds, outputs):
+    """A second run follows the plans of the first, at other addresses."""
+    again = session.run(None, {name: copy.copy(feed) for name, feed in feeds.items()})
+    np.testing.assert_equal(again, outputs)
+
+
 def op_types(model):
     return [node.op_type for node in model.graph.node]
 
@@ -118,7 +125,7 @@ class Runner:
         options.log_severity_level = 4
         return onnxfuse.InferenceSession(model, options, self.providers, **keywords)
 
-    def profile(self, model, *feeds):
+    def profile(self, model, *feeds, twice=False):
         """The outputs for each of `feeds`, and the op types that really ran."""
         with tempfile.TemporaryDirectory() as folder:
             options = ort.SessionOptions()
@@ -128,6 +135,8 @@ class Runner:
                 outputs = [session.run(None, feed) for feed in feeds]
             finally:
                 events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        for feed, first in zip(feeds, outputs, strict=True) if twice else ():
+            assert_repeatable(session, feed, first)
         nodes = [event["args"] for event in events if event["cat"] == "Node"]
         ran = [node for node in nodes if node.get("op_name") in session.regions]
         assert ran, "no kernel of ours ran"
@@ -141,7 +150,7 @@ class Runner:
     def check(self, original, fused, *feeds, **sizes):
         """Asserts that our kernels ran and gave the original's outputs. Returns what ran."""
         feeds = feeds or [random_feeds(original, **sizes)]
-        outputs, ran = self.profile(fused, *feeds)
+        outputs, ran = self.profile(fused, *feeds, twice=True)
         for feed, actual in zip(feeds, outputs, strict=True):
             assert_close(actual, truth(original, feed))
         return ran

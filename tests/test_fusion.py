@@ -284,7 +284,7 @@ def test_one_kernel(runner, kind):
     ran = runner.check(model, result, N=3, S=10)
 
     assert runner.name == "cpu" or ran == [node.op_type]
-    assert not launches or launches() - before == 1
+    assert not launches or launches() - before == 2  # in the two runs
 
 
 @pytest.mark.parametrize("is_read_later", [False, True])

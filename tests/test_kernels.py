@@ -355,3 +355,27 @@ def test_the_widest_vectors(cpu, monkeypatch):
     test_transposes_on_either_side(cpu, "float", "f4")
     test_scale_mask_and_softmax(cpu)
     test_reductions(cpu, "Max")
+
+
+def test_a_plan_serves_only_its_own_shapes_and_bounds(runner):
+    """There are more cases than slots, and they agree in all but one respect."""
+    model = region("t = Slice(x, start, end)  y = Add(t, z)", "x, int64[1] start, int64[1] end, z")
+    shapes = [((6, 4), (4,)), ((6, 4), (1,)), ((6,), (4, 1)), ((6, 1), (1, 4)), ((6, 4, 1), (4,))]
+    cases = [(x, ints(n), ints(n + 2), z) for x, z in shapes for n in range(5)]
+    check(runner, model, *cases, *cases[::-1])
+
+
+def test_a_run_of_too_many_launches_to_remember(runner):
+    model = region(
+        't = Pad<mode = "wrap">(x, pads)  y = Neg(t)', "x", opset=19, pads=[0, 90, 9, 90]
+    )
+    check(runner, model, [(2, 3)], [(2, 3)])
+
+
+def test_a_failed_run_leaves_no_plan(runner):
+    model = region("t = Add(x, z)  y = Neg(t)", "x, z")
+    session, x = runner.session(as_one_region(model)), normal(2, 3)
+    for _ in range(2):
+        with pytest.raises(InvalidArgument, match="do not broadcast"):
+            session.run(None, {"x": x, "z": normal(2)})
+        np.testing.assert_array_equal(session.run(None, {"x": x, "z": x})[0], -2 * x)

@@ -7,6 +7,7 @@ What differs between regions is data, a `tables.Program`.
     callouts  an op that is a Python function
     shapes    works out every shape, and checks it
     boxes     cuts the work into boxes in which every operand has plain strides
+    plans     remembers both, for shapes that recur
     tiles     runs boxes on the CPU
     launches  runs boxes on a GPU
     entry     picks what a shared library registers

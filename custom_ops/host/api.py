@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from onnxfuse.custom_ops.host.launches import Driver
+from onnxfuse.custom_ops.host.plans import SLOT_BITS
 from onnxfuse.custom_ops.host.tables import Program
 from onnxfuse.custom_ops.native.language import Address, Struct, filled_at_run_time, inline
 
@@ -116,6 +117,7 @@ class CustomOp(Struct):
     on_cuda: bool
     program: Program
     shared: Shared
+    plans: list[int] = inline(1 << SLOT_BITS)
 
 
 class Library(Struct):

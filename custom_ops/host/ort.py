@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host import launches, tiles
+from onnxfuse.custom_ops.host import launches, plans, tiles
 from onnxfuse.custom_ops.host.api import API_VERSION, FAIL, INVALID_ARGUMENT, Api, CustomOp, Library
-from onnxfuse.custom_ops.host.boxes import execute
-from onnxfuse.custom_ops.host.shapes import LARGEST_SIZE, fail, work_out
+from onnxfuse.custom_ops.host.shapes import LARGEST_SIZE, fail
 from onnxfuse.custom_ops.host.tables import Layout, Run, Tensor
 from onnxfuse.custom_ops.host.text import Text, add_shape, add_text
 from onnxfuse.custom_ops.native.language import (
@@ -116,12 +115,14 @@ def compute(node: Node, context: Address) -> Address:
     status = read_inputs(node, context, run)
     if status:
         return status
-    if run.problem or not work_out(run):
+    plan = view(plans.Plan, 0) if run.problem else plans.take(node.op.plans, run)
+    if not plan:
         return failure(node, INVALID_ARGUMENT, run.problem, run.tensors)
     status = allocate_outputs(node, context, run)
     status = status or (
-        on_gpu(node, context, run) if node.op.on_cuda else on_cpu(node, context, run)
+        on_gpu(node, context, run, plan) if node.op.on_cuda else on_cpu(node, context, run, plan)
     )
+    plans.put_back(run, plan)
     return status or (run.problem and failure(node, FAIL, run.problem, run.tensors))
 
 
@@ -152,13 +153,12 @@ def read_tensor(api: list[Address], value: Address, tensor: Tensor, dtype: list[
 
 
 def allocate_outputs(node: Node, context: Address, run: Run) -> Address:
-    """Fills in the run's output tensors."""
+    """Gives the run's output tensors their memory."""
     api, program, word = node.op.shared.api, run.program, local(int, 1)
     for output in range(program.output_count):
         tensor = run.tensors[program.input_count + output]
-        shape = run.layouts[program.parameters[program.input_count + output].shape]
         status = call(
-            api[Api.KernelContext_GetOutput], context, output, shape.dims, shape.rank, word
+            api[Api.KernelContext_GetOutput], context, output, tensor.dims, tensor.rank, word
         )
         if not status and not word[0]:
             return failure(node, INVALID_ARGUMENT, b"an output is missing", run.tensors)
@@ -169,16 +169,16 @@ def allocate_outputs(node: Node, context: Address, run: Run) -> Address:
     return 0
 
 
-def on_cpu(node: Node, context: Address, run: Run) -> Address:
+def on_cpu(node: Node, context: Address, run: Run, plan: plans.Plan) -> Address:
     """Computes the outputs on ONNX Runtime's threads."""
     pool = local(tiles.Pool, 1)[0]
     pool.parallel_for, pool.context = node.op.shared.api[Api.KernelContext_ParallelFor], context
     run.device, run.launch, run.reach = pool, tiles.launch, LARGEST_SIZE
-    execute(run)
+    plans.follow(run, plan)
     return 0
 
 
-def on_gpu(node: Node, context: Address, run: Run) -> Address:
+def on_gpu(node: Node, context: Address, run: Run, plan: plans.Plan) -> Address:
     """Puts the kernels on ONNX Runtime's stream."""
     queue, scratch, stream = local(launches.Queue, 1)[0], local(Scratch, 1)[0], local(int, 1)
     status = call(node.op.shared.api[Api.KernelContext_GetGPUComputeStream], context, stream)
@@ -187,7 +187,7 @@ def on_gpu(node: Node, context: Address, run: Run) -> Address:
     queue.allocate, queue.release, queue.owner = allocate_scratch, release_scratch, scratch
     run.device, run.launch, run.reach = queue, launches.launch, launches.REACH
     if not status:
-        execute(run)
+        plans.follow(run, plan)
     return status
 
 

@@ -193,6 +193,8 @@ class Run(Struct):
     launch: Address
     reach: int
     """The most bytes by which one of a box's outer loops may move a port."""
+    plan: Address
+    """The one that is being recorded."""
 
 
 class Box(Struct):

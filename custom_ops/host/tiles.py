@@ -26,6 +26,8 @@ STAGED_TILE = 1024
 """Elements in a tile that has staged ports: 4 KiB of float32 each, so that all stay in L1."""
 TRANSPOSED_RUN, TRANSPOSED_ROWS = 256, 64
 """A transposed tile. Of those tried on six transposes, from 16 to 1,024 each way, the fastest."""
+LONG_COPY = 6
+"""Elements side by side, from which a call of memcpy is faster than a loop."""
 TURNED_TILE = 1 << 16
 TASK_COST = 1 << 19
 """Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
@@ -303,6 +305,10 @@ def copy_plane(
     size: int,
 ) -> None:
     """Copies rows of elements. The inner loop is the one that is not tiny and jumps least."""
+    if target_step == size == source_step and length >= LONG_COPY:
+        for row in range(rows):
+            libc("memcpy", target + row * target_pitch, source + row * source_pitch, length * size)
+        return
     jumps = max(abs(target_step), abs(source_step)) > max(abs(target_pitch), abs(source_pitch))
     if rows > length if min(rows, length) < 8 else jumps:
         target_step, target_pitch, length, rows = target_pitch, target_step, rows, length

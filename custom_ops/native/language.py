@@ -122,6 +122,11 @@ def transpose(target: int, target_pitch: int, source: int, source_pitch: int, si
     raise NotImplementedError
 
 
+def exchange(word: list[int], value: int) -> int:
+    """Replaces a word atomically, and returns what it held. Earlier writes go along with it."""
+    raise NotImplementedError
+
+
 def increment(counter: list[int]) -> int:
     """Adds one to a word, atomically, and returns what it held."""
     raise NotImplementedError

@@ -336,6 +336,9 @@ class _Function:
             case "transpose", [*places, ast.Constant(int(size))]:
                 self.transpose(f"<8 x i{size * 8}>", *(self.value(place).name for place in places))
                 return _Word("0")
+            case "exchange", [word, operand]:
+                place, new = self.pointer(self.value(word)), self.value(operand).name
+                return self.word(f"atomicrmw xchg ptr {place}, i64 {new} acq_rel")
             case "increment", [counter]:
                 return self.word(
                     f"atomicrmw add ptr {self.pointer(self.value(counter))}, i64 1 monotonic"
