@@ -379,3 +379,26 @@ def test_a_failed_run_leaves_no_plan(runner):
         with pytest.raises(InvalidArgument, match="do not broadcast"):
             session.run(None, {"x": x, "z": normal(2)})
         np.testing.assert_array_equal(session.run(None, {"x": x, "z": x})[0], -2 * x)
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16", "double"])
+def test_short_rows_side_by_side(cpu, dtype):
+    """Lengths on both sides of each limit, and numbers of rows that fill no vector or tile."""
+    body = "s = Mul(x, z)  y = Softmax(s)  top = ReduceMax(s, last)"
+    model = region(body, "x, z", "y, top", dtype, last=[-1])
+    cases = [
+        [(3, rows, length), operand]
+        for length in (1, 2, 3, 4, 7, 8, 9, 15, 31, 32, 33)
+        for rows in (1, 5, 16, 613)
+        for operand in ((length,), (rows, 1), (3, 1, 1), (1,), (3, rows, length))
+    ]
+    check(cpu, model, *cases, dtype={"float": "f4", "float16": "f2", "double": "f8"}[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float", "int64"])
+def test_small_transposes_and_short_rows_are_copied_exactly(cpu, dtype):
+    body = "t = Transpose<perm = [0, 2, 1]>(x)  y = Abs(t)  a = Abs(x)  j = Concat<axis = 2>(a, x)"
+    kind = "float32" if dtype == "float" else dtype
+    shapes = [(2, rows, length) for rows in (2, 4, 7, 9, 70) for length in (*range(1, 10), 17)]
+    cases = [[(normal(*shape) * 30).astype(kind)] for shape in shapes]
+    check(cpu, region(body, "x", "y, j", dtype), *cases)

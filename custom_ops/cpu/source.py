@@ -60,10 +60,10 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     # Two registers for each value: a second, independent chain of instructions hides latency.
     writer = _Writer(kernel, 2 * register // min(widest, 4))
     signature = (
-        "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch) nounwind"
+        "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch, i64 %spread)"
     )
     function = writer.out.define(
-        f'{signature} "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        f'{signature} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
     )
     stages = kernel.stages(keep=True, reload=True)
     accesses = sum(len(stage.loads + list(stage.recalls)) for stage in stages)
@@ -77,6 +77,8 @@ class _Column:
     """The current vector of a row."""
 
     index: str
+    place: str
+    """Its index in a port that is contiguous."""
     is_whole: str
     remaining: str
 
@@ -94,6 +96,11 @@ class _Writer:
         self.record = dict(zip(kept, offsets, strict=True))
         self.names: dict[Expr, str] = {}
         self.rows: dict[int, tuple[str, str]] = {}
+
+        self.is_abreast = self.out.let("icmp sge i64 %spread, 0")
+        """Whether each lane holds a row of its own. See `Tiling.spread`."""
+        shift = f"select i1 {self.is_abreast}, i64 %spread, i64 0"
+        self.shift = self.out.let(shift) if kernel.reductions else "0"
 
         for expr in kernel.invariants(kernel.results, Level.LAUNCH):
             if expr.primitive in ("scalar", "uniform"):
@@ -204,16 +211,14 @@ class _Writer:
             for reduce, total in totals.items():
                 self.accumulate(reduce, total, self.read(reduce, parts[reduce]))
         for reduce, total in totals.items():
-            vector, lanes = self.read(reduce, total), self.vectors.lanes
+            kind, lanes = self.vectors.type(reduce.dtype), self.vectors.lanes
+            vector = apart = self.read(reduce, total)
             for bit in reversed(range(lanes.bit_length() - 1)):
                 order = (lane ^ 1 << bit for lane in range(lanes))
-                vector = self.combine(
-                    reduce,
-                    vector,
-                    self.vectors.shuffle(self.vectors.type(reduce.dtype), vector, order),
-                )
-            self.names[reduce] = self.vectors.shuffle(
-                self.vectors.type(reduce.dtype), vector, [0] * lanes
+                vector = self.combine(reduce, vector, self.vectors.shuffle(kind, vector, order))
+            together = self.vectors.shuffle(kind, vector, [0] * lanes)
+            self.names[reduce] = self.out.let(
+                f"select i1 {self.is_abreast}, {kind} {apart}, {kind} {together}"
             )
 
     @contextlib.contextmanager
@@ -222,11 +227,11 @@ class _Writer:
         with self.out.count(start, stop, self.vectors.lanes) as index:
             remaining = let(f"sub nsw i64 {stop}, {index}")
             is_whole = let(f"icmp sge i64 {remaining}, {self.vectors.lanes}")
-            yield _Column(index, is_whole, remaining)
+            yield _Column(index, let(f"shl i64 {index}, {self.shift}"), is_whole, remaining)
 
     def address(self, port: int, dtype: DType, column: _Column) -> str:
         row, mask = self.rows[port]
-        index = self.out.let(f"and i64 {column.index}, {mask}")
+        index = self.out.let(f"and i64 {column.place}, {mask}")
         return self.out.let(f"getelementptr {memory_type(dtype)}, ptr {row}, i64 {index}")
 
     def compute(self, stage: Stage, column: _Column) -> dict[Expr, str]:
@@ -296,12 +301,13 @@ class _Writer:
 
     def store_rows(self) -> None:
         for port, result in self.kernel.stores(per_row=True):
-            scalar, vector = (
-                memory_type(result.dtype),
-                self.to_memory(self.names[result], result.dtype),
+            vector = f"{self.stored(result)} {self.to_memory(self.names[result], result.dtype)}"
+            first = f"{memory_type(result.dtype)} {self.out.let(f'extractelement {vector}, i32 0')}"
+            whole, one = (
+                functools.partial(self.out.do, f"store {value}, ptr {self.rows[port][0]}, align 1")
+                for value in (vector, first)
             )
-            first = self.out.let(f"extractelement {self.vectors.of(scalar)} {vector}, i32 0")
-            self.out.do(f"store {scalar} {first}, ptr {self.rows[port][0]}, align 1")
+            self.out.choose(self.is_abreast, whole, one)
 
     def store_elements(self, column: _Column, names: dict[Expr, str]) -> None:
         stores = [

@@ -9,6 +9,7 @@ What differs between regions is data, a `tables.Program`.
     boxes     cuts the work into boxes in which every operand has plain strides
     plans     remembers both, for shapes that recur
     tiles     runs boxes on the CPU
+    copies    moves a tile to and from its buffer
     launches  runs boxes on a GPU
     entry     picks what a shared library registers
     system    loads libraries, on each operating system

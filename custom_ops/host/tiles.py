@@ -7,17 +7,15 @@ neither is staged: copied through a buffer that stays in the cache.
 from __future__ import annotations
 
 from onnxfuse.custom_ops.host.boxes import box_at, is_dense, is_per_row, ports_of, prepare_transpose
+from onnxfuse.custom_ops.host.copies import copy_plane
 from onnxfuse.custom_ops.host.shapes import fail
-from onnxfuse.custom_ops.host.tables import Box, Program, Run, Strided
+from onnxfuse.custom_ops.host.tables import NONE, Box, Program, Run
 from onnxfuse.custom_ops.native.language import (
     Address,
     Struct,
     call,
     libc,
     local,
-    peek,
-    poke,
-    transpose,
     view,
 )
 
@@ -26,11 +24,13 @@ STAGED_TILE = 1024
 """Elements in a tile that has staged ports: 4 KiB of float32 each, so that all stay in L1."""
 TRANSPOSED_RUN, TRANSPOSED_ROWS = 256, 64
 """A transposed tile. Of those tried on six transposes, from 16 to 1,024 each way, the fastest."""
-LONG_COPY = 6
-"""Elements side by side, from which a call of memcpy is faster than a loop."""
+ABREAST = 16
+"""The row length, for each of up to two reductions, from which rows side by side stop paying."""
 TURNED_TILE = 1 << 16
 TASK_COST = 1 << 19
 """Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
+STAGING_COST, ROW_COST = 16, 512
+"""In the same units: copying one element of a port, and starting a row."""
 MOST_TASKS = 256
 WIDEST_VECTOR = 512
 """Bytes."""
@@ -58,6 +58,12 @@ class Tiling(Struct):
     span: int
     is_flat: bool
     """Whether rows are so short that a kernel takes a whole tile as one."""
+    is_abreast: bool
+    """Whether reduced rows are so short that each takes one lane. All ports are then transposed."""
+    spread: int
+    """In that case, the base 2 logarithm of the vectors in a tile's column. Otherwise NONE."""
+    cost: int
+    """For each element."""
     length: int
     height: int
     run: int
@@ -80,13 +86,13 @@ def launch(run: Run, boxes: int, count: int) -> None:
     """Runs some boxes."""
     program, pool, job = run.program, view(Pool, run.device), local(Job, 1)[0]
     job.run, job.tilings, job.box_count = run, local(Tiling, count), count
-    elements, tiles = 0, 0
+    work, tiles = 0, 0
     for number in range(count):
         box = box_at(program, boxes, number)
         plan(program, box, job.tilings[number])
-        elements += box.count * max(box.length, 1)
+        work += box.count * max(box.length, 1) * job.tilings[number].cost
         tiles = max(tiles, job.tilings[number].count)
-    job.task_count = min(min(elements // (TASK_COST // program.cpu_cost), tiles), MOST_TASKS)
+    job.task_count = min(min(work // TASK_COST, tiles), MOST_TASKS)
     if job.task_count > 1 and pool.parallel_for:
         call(pool.parallel_for, pool.context, run_task, job.task_count, 0, job)
     else:
@@ -105,22 +111,37 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
         span += 1
     tiling.box, tiling.span, tiling.length = box, span, length
     tiling.height = box.extent[span] if span < box.rank else 1
+    is_short = 0 < length < ABREAST * min(program.reduction_count, 2)
+    tiling.is_abreast = is_short and box.row_rank == 1 and tiling.height >= 4
+    tiling.cost, tiling.spread = program.cpu_cost, NONE
+    if not (tiling.is_flat or tiling.is_abreast):
+        tiling.cost += ROW_COST // max(length, 1)
     room = min(TILE, max(TASK_COST // 2 // program.cpu_cost // lanes, 1) * lanes)
     for number in range(program.load_count + program.store_count):
         if is_staged(program, tiling, number):
-            room = STAGED_TILE
+            room, tiling.cost = STAGED_TILE, tiling.cost + STAGING_COST
     if is_elementwise and not tiling.is_flat:
         tiling.run = min(length, TRANSPOSED_RUN if is_transposed else room)
     else:
         tiling.run = max(length, 1)
     tiling.rows = max(room // tiling.run, 1)
-    if is_turned(program, tiling):
+    if tiling.is_abreast:
+        tiling.spread = 0
+        while 2 * lanes << tiling.spread <= tiling.rows:
+            tiling.spread += 1
+        tiling.rows = lanes << tiling.spread
+    elif is_turned(program, tiling):
         tiling.rows = max(tiling.rows, min(TRANSPOSED_ROWS, TURNED_TILE // tiling.run))
     tiling.across = max((length + tiling.run - 1) // tiling.run, 1)
     tiling.down = (tiling.height + tiling.rows - 1) // tiling.rows
     tiling.count = tiling.across * tiling.down
     for loop in range(span + 1, box.rank):
         tiling.count *= box.extent[loop]
+
+
+def abreast(program: Program, tiling: Tiling) -> int:
+    """How many of a tile's rows a kernel takes as one."""
+    return program.cpu_lanes if tiling.is_abreast else 1
 
 
 def is_turned(program: Program, tiling: Tiling) -> bool:
@@ -136,6 +157,8 @@ def is_staged(program: Program, tiling: Tiling, number: int) -> bool:
     """Whether a kernel cannot reach a port where it is."""
     box, loops = tiling.box, tiling.span + tiling.is_flat
     port = ports_of(box)[number]
+    if port.address and tiling.is_abreast:
+        return number >= program.load_count or not is_dense(box, port, 0, 2)
     if not port.address or is_per_row(program, number):
         return False
     if is_dense(box, port, program.ports[number].size, loops):
@@ -159,7 +182,7 @@ def run_tiles(run: Run, tiling: Tiling, first: int, last: int) -> None:
     port_count = program.load_count + program.store_count
     streams, buffers = local(Stream, port_count), local(int, port_count)
     unused = view(int, local(int, WIDEST_VECTOR // 8))
-    needed = program.cpu_carried * (tiling.run + program.cpu_lanes)
+    needed = program.cpu_carried * (tiling.run * abreast(program, tiling) + program.cpu_lanes)
     for number in range(port_count):
         port, size, stream = ports_of(box)[number], program.ports[number].size, streams[number]
         stream.address, stream.row_stride, stream.mask, buffers[number] = unused, 0, 0, -1
@@ -167,7 +190,7 @@ def run_tiles(run: Run, tiling: Tiling, first: int, last: int) -> None:
             buffers[number] = needed
             needed += (tiling.rows * tiling.run * size + 63) & -64
             stream.mask = -1
-        elif port.address:
+        elif port.address and not tiling.is_abreast:  # then it is one element for the whole tile
             stream.mask = -1 if is_dense(box, port, size, tiling.span + tiling.is_flat) else 0
             stream.row_stride = port.stride[tiling.span] if tiling.span < box.rank else 0
     memory = libc("malloc", needed + 64) if needed else 0
@@ -209,129 +232,42 @@ def run_tile(
         for number in range(port_count):
             addresses[number] += tile % box.extent[loop] * ports[number].stride[loop]
         tile //= box.extent[loop]
-    is_whole = rows == tiling.rows and length == tiling.run
+    is_whole, group = rows == tiling.rows and length == tiling.run, abreast(program, tiling)
+    pitch = group if tiling.is_abreast else length
     for number in range(port_count):
-        stream, size = streams[number], program.ports[number].size
-        if buffers[number]:
-            stream.address, stream.row_stride = buffers[number], length * size
-            if number < program.load_count and not (
-                is_whole and sources[number] == addresses[number]
-            ):
-                stage(
-                    tiling,
-                    ports[number],
-                    size,
-                    addresses[number],
-                    buffers[number],
-                    length,
-                    rows,
-                    False,
-                )
-                sources[number] = addresses[number] if is_whole else 0
-        elif ports[number].address:
-            stream.address = addresses[number]
+        stream, address, buffer = streams[number], addresses[number], buffers[number]
+        stream.address = buffer or (address if ports[number].address else stream.address)
+        if buffer:
+            stream.row_stride = pitch * program.ports[number].size
+        if buffer and number < program.load_count and not (is_whole and sources[number] == address):
+            stage(program, tiling, number, address, buffer, length, rows)
+            sources[number] = address if is_whole else 0
     if tiling.is_flat:
-        call(program.cpu_kernel, box, streams, length * rows, 1, scratch)
+        call(program.cpu_kernel, box, streams, length * rows, 1, scratch, NONE)
     else:
-        call(program.cpu_kernel, box, streams, length, rows, scratch)
+        groups = (rows + group - 1) // group if tiling.is_abreast else rows
+        call(program.cpu_kernel, box, streams, length * group, groups, scratch, tiling.spread)
     for number in range(program.load_count, port_count):
         if buffers[number]:
-            size = program.ports[number].size
-            stage(
-                tiling, ports[number], size, addresses[number], buffers[number], length, rows, True
-            )
+            width = 1 if is_per_row(program, number) else length
+            stage(program, tiling, number, addresses[number], buffers[number], width, rows)
 
 
 def stage(
-    tiling: Tiling,
-    port: Strided,
-    size: int,
-    address: int,
-    buffer: int,
-    length: int,
-    rows: int,
-    is_store: bool,
+    program: Program, tiling: Tiling, number: int, address: int, buffer: int, length: int, rows: int
 ) -> None:
-    """Copies a tile of a port to its buffer, or back."""
-    box, span = tiling.box, tiling.span
-    inner = length if span == 1 else box.extent[0]
-    row_stride, pitch = port.stride[span] if rows > 1 else 0, length * size
+    """Copies a tile of a load to its buffer, or of a store from there."""
+    box, span, size = tiling.box, tiling.span, program.ports[number].size
+    stride, inner = ports_of(box)[number].stride, length if span == 1 else box.extent[0]
+    row_stride, step, pitch = stride[span] if rows > 1 else 0, size, length * size
+    if tiling.is_abreast:
+        step, pitch = tiling.rows * size, size
     for piece in range(length // inner if length else 0):
         there, here, rest = address, buffer + piece * inner * size, piece
         for loop in range(1, span):
-            there += rest % box.extent[loop] * port.stride[loop]
+            there += rest % box.extent[loop] * stride[loop]
             rest //= box.extent[loop]
-        if is_store:
-            copy_plane(there, port.stride[0], row_stride, here, size, pitch, inner, rows, size)
+        if number >= program.load_count:
+            copy_plane(there, stride[0], row_stride, here, step, pitch, inner, rows, size)
         else:
-            copy_plane(here, size, pitch, there, port.stride[0], row_stride, inner, rows, size)
-
-
-def transpose_plane(
-    target: int,
-    target_pitch: int,
-    source: int,
-    source_pitch: int,
-    length: int,
-    rows: int,
-    size: int,
-) -> None:
-    """Fills `rows` rows of `length` from columns, in squares of 8. The last ones overlap others.
-
-    The side whose lines lie far apart has them finished first: they may share a set of the cache.
-    """
-    is_along_target = abs(target_pitch) > abs(source_pitch)
-    for outer in range(0, rows if is_along_target else length, 8):
-        for inner in range(0, length if is_along_target else rows, 8):
-            row = min(outer if is_along_target else inner, rows - 8)
-            column = min(inner if is_along_target else outer, length - 8)
-            there = target + row * target_pitch + column * size
-            here = source + column * source_pitch + row * size
-            if size == 4:
-                transpose(there, target_pitch, here, source_pitch, 4)
-            else:
-                transpose(there, target_pitch, here, source_pitch, 2)
-
-
-def copy_plane(
-    target: int,
-    target_step: int,
-    target_pitch: int,
-    source: int,
-    source_step: int,
-    source_pitch: int,
-    length: int,
-    rows: int,
-    size: int,
-) -> None:
-    """Copies rows of elements. The inner loop is the one that is not tiny and jumps least."""
-    if target_step == size == source_step and length >= LONG_COPY:
-        for row in range(rows):
-            libc("memcpy", target + row * target_pitch, source + row * source_pitch, length * size)
-        return
-    jumps = max(abs(target_step), abs(source_step)) > max(abs(target_pitch), abs(source_pitch))
-    if rows > length if min(rows, length) < 8 else jumps:
-        target_step, target_pitch, length, rows = target_pitch, target_step, rows, length
-        source_step, source_pitch = source_pitch, source_step
-    if min(length, rows) >= 8 and 2 <= size <= 4:
-        if target_step == size == source_pitch:
-            transpose_plane(target, target_pitch, source, source_step, length, rows, size)
-            return
-        if target_pitch == size == source_step:
-            transpose_plane(target, target_step, source, source_pitch, rows, length, size)
-            return
-    for _ in range(rows):
-        if size == 4:
-            for column in range(length):
-                poke(target + column * target_step, 4, peek(source + column * source_step, 4))
-        elif size == 2:
-            for column in range(length):
-                poke(target + column * target_step, 2, peek(source + column * source_step, 2))
-        elif size == 8:
-            for column in range(length):
-                poke(target + column * target_step, 8, peek(source + column * source_step, 8))
-        else:
-            for column in range(length):
-                poke(target + column * target_step, 1, peek(source + column * source_step, 1))
-        target += target_pitch
-        source += source_pitch
+            copy_plane(here, step, pitch, there, stride[0], row_stride, inner, rows, size)

@@ -117,8 +117,15 @@ def poke(address: int, size: int, value: int) -> None:
     raise NotImplementedError
 
 
-def transpose(target: int, target_pitch: int, source: int, source_pitch: int, size: int) -> None:
-    """Copies 8 rows of 8 elements of `size` bytes, transposed. `size` is a constant."""
+def move(
+    target: int, target_step: int, source: int, source_step: int, size: int, count: int
+) -> None:
+    """Copies `count` elements of 1, 2, 4 or 8 bytes, without a loop. `count` is a constant."""
+    raise NotImplementedError
+
+
+def transpose(to: int, to_pitch: int, source: int, source_pitch: int, size: int, side: int) -> None:
+    """Copies a square of elements of `size` bytes, transposed. `size` and `side` are constants."""
     raise NotImplementedError
 
 

@@ -270,33 +270,40 @@ class _Function:
         arguments = ", ".join(f"i64 {self.value(node).name}" for node in nodes)
         return self.word(f"call i64 {target}({arguments})", kind)
 
-    def transpose(
-        self, kind: str, target: str, target_pitch: str, source: str, source_pitch: str
-    ) -> None:
-        let = self.out.let
+    def nth(self, number: int, start: str, step: str) -> str:
+        offset = self.out.let(f"mul i64 {step}, {number}")
+        return self.pointer(self.word(f"add i64 {start}, {offset}"))
 
-        def row(start: str, pitch: str, number: int) -> str:
-            return self.pointer(self.word(f"add i64 {start}, {let(f'mul i64 {pitch}, {number}')}"))
+    def move(self, count: int, size: str, *places: str, widths: tuple[int, ...]) -> None:
+        def move_all() -> None:
+            for number in range(count):
+                target, source = self.nth(number, *places[:2]), self.nth(number, *places[2:])
+                item = self.out.let(f"load i{widths[0] * 8}, ptr {source}, align 1")
+                self.out.do(f"store i{widths[0] * 8} {item}, ptr {target}, align 1")
 
+        if widths:
+            rest = functools.partial(self.move, count, size, *places, widths=widths[1:])
+            self.out.choose(self.out.let(f"icmp eq i64 {size}, {widths[0]}"), move_all, rest)
+
+    def transpose(self, side: int, size: int, *places: str) -> None:
+        let, kind, lanes = self.out.let, f"<{side} x i{size * 8}>", range(side)
+        targets, sources = ([self.nth(n, *places[at : at + 2]) for n in lanes] for at in (0, 2))
         # No hardware prefetcher follows this many rows.
-        for start, pitch in ((source, source_pitch), (target, target_pitch)):
-            for number in range(8):
-                ahead = let(f"getelementptr i8, ptr {row(start, pitch, number)}, i64 128")
-                self.out.do(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
-        rows = [let(f"load {kind}, ptr {row(source, source_pitch, n)}, align 1") for n in range(8)]
-        for bit in (1, 2, 4):  # exchanges that bit of the row's number with the column's
-            orders = [
-                [lane & ~bit | high | (8 if lane & bit else 0) for lane in range(8)]
-                for high in (0, bit)
-            ]
+        for row in sources + targets if side > 4 else ():
+            ahead = let(f"getelementptr i8, ptr {row}, i64 128")
+            self.out.do(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
+        rows = [let(f"load {kind}, ptr {row}, align 1") for row in sources]
+        for bit in (1, 2, 4)[: side // 4 + 1]:  # exchanges that bit of row and column numbers
+            lows = [n & ~bit | (side if n & bit else 0) for n in lanes]
+            orders = [lows, [lane | bit for lane in lows]]
             masks = [", ".join(f"i32 {lane}" for lane in order) for order in orders]
-            pairs = [f"{kind} {rows[n & ~bit]}, {kind} {rows[n | bit]}" for n in range(8)]
+            pairs = [f"{kind} {rows[n & ~bit]}, {kind} {rows[n | bit]}" for n in lanes]
             rows = [
-                let(f"shufflevector {pairs[n]}, <8 x i32> <{masks[bool(n & bit)]}>")
-                for n in range(8)
+                let(f"shufflevector {pairs[n]}, <{side} x i32> <{masks[bool(n & bit)]}>")
+                for n in lanes
             ]
-        for number, vector in enumerate(rows):
-            self.out.do(f"store {kind} {vector}, ptr {row(target, target_pitch, number)}, align 1")
+        for vector, row in zip(rows, targets, strict=True):
+            self.out.do(f"store {kind} {vector}, ptr {row}, align 1")
 
     def intrinsic(self, name: str, nodes: list[ast.expr]) -> _Word:
         out = self.out
@@ -333,8 +340,12 @@ class _Function:
                 raw = out.let(f"trunc i64 {raw} to i{size * 8}") if size < WORD else raw
                 out.do(f"store i{size * 8} {raw}, ptr {self.pointer(self.value(address))}, align 1")
                 return _Word("0")
-            case "transpose", [*places, ast.Constant(int(size))]:
-                self.transpose(f"<8 x i{size * 8}>", *(self.value(place).name for place in places))
+            case "move", [*places, width, ast.Constant(int(count))]:
+                words = (self.value(node).name for node in (width, *places))
+                self.move(count, *words, widths=(4, 2, 8, 1))
+                return _Word("0")
+            case "transpose", [*places, ast.Constant(int(size)), ast.Constant(int(side))]:
+                self.transpose(side, size, *(self.value(place).name for place in places))
                 return _Word("0")
             case "exchange", [word, operand]:
                 place, new = self.pointer(self.value(word)), self.value(operand).name
