@@ -60,15 +60,20 @@ def transpose_plane(
 
     The side whose lines lie far apart has them finished first: they may share a set of the cache.
     """
-    is_along_target = abs(target_pitch) > abs(source_pitch)
-    shift = 3 if min(length, rows) >= 8 else 2
-    side, down, across = 1 << shift, (rows - 1 >> shift) + 1, (length - 1 >> shift) + 1
-    for outer in range(down if is_along_target else across):
-        for inner in range(across if is_along_target else down):
-            row = min((outer if is_along_target else inner) * side, rows - side)
-            column = min((inner if is_along_target else outer) * side, length - side)
-            there = target + row * target_pitch + column * size
-            here = source + column * source_pitch + row * size
+    side = 8 if min(length, rows) >= 8 else 4
+    outer_end, inner_end = length - side, rows - side
+    target_outer, target_inner, source_outer, source_inner = size, target_pitch, source_pitch, size
+    if abs(target_pitch) > abs(source_pitch):
+        outer_end, inner_end = inner_end, outer_end
+        target_outer, target_inner = target_inner, target_outer
+        source_outer, source_inner = source_inner, source_outer
+    outer = -side
+    while outer < outer_end:
+        outer, inner = min(outer + side, outer_end), -side
+        target_strip, source_strip = target + outer * target_outer, source + outer * source_outer
+        while inner < inner_end:
+            inner = min(inner + side, inner_end)
+            there, here = target_strip + inner * target_inner, source_strip + inner * source_inner
             if side == 8 and size == 4:
                 transpose(there, target_pitch, here, source_pitch, 4, 8)
             elif side == 8:

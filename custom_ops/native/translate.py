@@ -7,7 +7,7 @@ import builtins
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -270,14 +270,16 @@ class _Function:
         arguments = ", ".join(f"i64 {self.value(node).name}" for node in nodes)
         return self.word(f"call i64 {target}({arguments})", kind)
 
-    def nth(self, number: int, start: str, step: str) -> str:
-        offset = self.out.let(f"mul i64 {step}, {number}")
-        return self.pointer(self.word(f"add i64 {start}, {offset}"))
+    def walk(self, count: int, start: str, step: str) -> Iterator[str]:
+        """Pointers, each from the last. Multiples of the step would not all fit in registers."""
+        yield (place := self.pointer(_Word(start)))
+        for _ in range(count - 1):
+            yield (place := self.out.let(f"getelementptr i8, ptr {place}, i64 {step}"))
 
     def move(self, count: int, size: str, *places: str, widths: tuple[int, ...]) -> None:
         def move_all() -> None:
-            for number in range(count):
-                target, source = self.nth(number, *places[:2]), self.nth(number, *places[2:])
+            sides = self.walk(count, *places[:2]), self.walk(count, *places[2:])
+            for target, source in zip(*sides, strict=True):
                 item = self.out.let(f"load i{widths[0] * 8}, ptr {source}, align 1")
                 self.out.do(f"store i{widths[0] * 8} {item}, ptr {target}, align 1")
 
@@ -287,20 +289,27 @@ class _Function:
 
     def transpose(self, side: int, size: int, *places: str) -> None:
         let, kind, lanes = self.out.let, f"<{side} x i{size * 8}>", range(side)
-        targets, sources = ([self.nth(n, *places[at : at + 2]) for n in lanes] for at in (0, 2))
+        targets, sources = (list(self.walk(side, *places[at : at + 2])) for at in (0, 2))
         # No hardware prefetcher follows this many rows.
         for row in sources + targets if side > 4 else ():
             ahead = let(f"getelementptr i8, ptr {row}, i64 128")
             self.out.do(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
         rows = [let(f"load {kind}, ptr {row}, align 1") for row in sources]
-        for bit in (1, 2, 4)[: side // 4 + 1]:  # exchanges that bit of row and column numbers
-            lows = [n & ~bit | (side if n & bit else 0) for n in lanes]
-            orders = [lows, [lane | bit for lane in lows]]
-            masks = [", ".join(f"i32 {lane}" for lane in order) for order in orders]
-            pairs = [f"{kind} {rows[n & ~bit]}, {kind} {rows[n | bit]}" for n in lanes]
+
+        def mixed(a: int, b: int, order: Iterable[int]) -> str:
+            mask = ", ".join(f"i32 {lane}" for lane in order)
+            return let(f"shufflevector {kind} {rows[a]}, {kind} {rows[b]}, <{side} x i32> <{mask}>")
+
+        # Interleaving within 16 bytes is one instruction everywhere. Rounds of it turn each block.
+        half = (block := min(side, 16 // size)) // 2
+        zipped = [n & -block | n % block // 2 | n % 2 * side for n in lanes]
+        for _ in range(half.bit_length()):
+            pairs = [(first := n & -block | n % block // 2, first + half) for n in lanes]
+            rows = [mixed(*pairs[n], (lane + n % 2 * half for lane in zipped)) for n in lanes]
+        if block < side:
+            lows = [n % block + n // block * side for n in lanes]
             rows = [
-                let(f"shufflevector {pairs[n]}, <{side} x i32> <{masks[bool(n & bit)]}>")
-                for n in lanes
+                mixed(n % block, n | block, (lane + (n & block) for lane in lows)) for n in lanes
             ]
         for vector, row in zip(rows, targets, strict=True):
             self.out.do(f"store {kind} {vector}, ptr {row}, align 1")
