@@ -19,7 +19,7 @@ from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns.editing import attribute
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.steps import DTYPES, Source, Step
+from onnxfuse.patterns.steps import DTYPES, PICKS, Source, Step
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,6 @@ HOST_TRIP = 30.0
 """Copying to the host and back, around an op that ONNX Runtime cannot run on CUDA."""
 CPU_ONLY = _each("Acos Acosh Asin Asinh Atan Atanh Cosh Mean Sinh Tan", 10)
 """Those ops, and how much slower than a kernel on CUDA that makes them."""
-_PICKS = ("Slice", "Gather")
 _ITEM_SIZES: dict[object, int] = {given: dtype.size for given, dtype in DTYPES.items()}
 UNKNOWN_SIZE = 1 << 16
 """The elements assumed of a tensor whose rank is unknown."""
@@ -118,7 +117,7 @@ class Costs:
         """The bytes that one node moves."""
         if step.is_alias:
             return 0
-        if step.node.op_type in _PICKS:
+        if step.node.op_type in PICKS:
             return 2 * self.size(step.outputs[0])
         return self.traffic(dict.fromkeys(step.sources()), step.outputs)
 
@@ -140,7 +139,7 @@ class Costs:
             for value, _ in step.sources():
                 if value in wanted:
                     wanted[value] += self.size(
-                        step.outputs[0] if step.node.op_type in _PICKS else value
+                        step.outputs[0] if step.node.op_type in PICKS else value
                     )
         return sum(max(self.size(value) - size, 0) for value, size in wanted.items())
 

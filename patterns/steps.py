@@ -26,6 +26,8 @@ Source: TypeAlias = tuple[ir.Value, Operand]
 
 MOST_REDUCED_AXES = 4
 ALIASES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+PICKS = ("Slice", "Gather")
+"""The ops that read no more than they write."""
 DTYPES = {ir.DataType(dtype): dtype for dtype in DType}
 _PLAIN_ATTRIBUTES = {
     ir.AttributeType[name] for name in ("INT", "FLOAT", "STRING", "INTS", "FLOATS")

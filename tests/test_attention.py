@@ -392,3 +392,73 @@ def test_attention_in_a_branch_and_layers_that_share_a_function():
 
     branches = {attribute.name: attribute.g for attribute in result.graph.node[1].attribute}
     assert [node.op_type for node in branches["then_branch"].node] == ["Attention"]
+
+
+SPLIT = "q = Reshape(q3, split)  k = Reshape(k3, split)  v = Reshape(v3, split)"
+
+
+@pytest.mark.parametrize(
+    ("scores", "mixed"),
+    [
+        ('"bqhd,bkhd->bhqk">(q, k)', '"bhqk,bkhd->bqhd">(p, v)'),
+        ('"aecd,abcd->acbe">(k, q)', '"aecd,acbe->abcd">(v, p)'),
+        ('"...qhd, ...khd -> ...hqk">(q, k)', '"...hqk,...khd->...qhd">(p, v)'),
+    ],
+)
+def test_products_may_be_einsums(scores, mixed):
+    body = f"""q3 = Neg(x)  k3 = Tanh(x)  v3 = Abs(x)  {SPLIT}  r = Einsum<equation = {scores}
+        s = Mul(r, scale)  m = Add(s, mask) {SOFTMAX}
+        o = Einsum<equation = {mixed}  y = Reshape(o, join)"""
+    model = model_of("float[B,S,16] x, float[B,1,1,S] mask", body)
+    result = check(model, random_feeds(model, B=3, S=5))
+    assert op_types(result) == ["Neg", "Tanh", "Abs", "Attention"]
+
+
+def test_einsums_with_the_heads_folded_into_the_batch():
+    fold = "{0}4 = Reshape(x, split)  {0}t = Transpose<perm = [0, 2, 1, 3]>({0}4)"
+    body = " ".join(f"{fold.format(name)}  {name} = Reshape({name}t, fold)" for name in "qkv")
+    body += """ r = Einsum<equation = "bid,bjd->bij">(q, k)  m = Mul(r, scale)  p = Softmax(m)
+        o = Einsum<equation = "bij,bjd->bid">(p, v)  u = Reshape(o, unfold)
+        t = Transpose<perm = [0, 2, 1, 3]>(u)  y = Reshape(t, join)"""
+    model = model_of("float[3,5,16] x", body)
+    for name, target in {"fold": [6, 5, 8], "unfold": [3, 2, 5, 8]}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(target), name))
+    check(model, random_feeds(model))
+
+
+def test_any_einsums_around_a_softmax_are_read_rightly_or_left_alone():
+    """All sizes are equal, so a wrong reading would run, and give other numbers."""
+    choices, swaps = np.random.default_rng(0), 0
+    for trial in range(120):
+        lead = "bh" if trial % 3 else "b"
+        terms = [lead + pair for pair in ("qd", "kd", "qk", "qk", "ke", "qe")]
+        for position in choices.choice(6, 2):
+            terms[position] = "".join(choices.permutation(list(terms[position])))
+        if trial % 7 == 0:
+            terms[1] = terms[1].replace("d", choices.choice(list("qkz")))
+        inputs = ", ".join(f"float[{','.join('8' * len(terms[0]))}] {name}" for name in "qkv")
+        body = """m = Einsum<equation = "{},{}->{}">(q, k)  p = Softmax<axis = -1>(m)
+            y = Einsum<equation = "{},{}->{}">(p, v)""".format(*terms)
+        model = model_of(inputs, body)
+        feeds, result = random_feeds(model), fused(model)
+        if result.functions and (swapped := swap_attention(result.functions[0])):
+            result.functions[0].CopyFrom(swapped)
+            swaps += 1
+        assert_close(truth(result, feeds), truth(model, feeds))
+    assert swaps > 30
+
+
+def test_what_is_known_inside_a_function_holds_for_all_its_calls():
+    layers = " ".join(
+        f"r{n} = MatMul({n}, k{n})  p{n} = Softmax(r{n})  o{n} = MatMul(p{n}, v{n})" for n in "ab"
+    )
+    inputs = ", ".join(
+        f"float[1,{rows},8] {n}, float[1,8,3] k{n}, float[1,3,8] v{n}" for n, rows in ("a4", "b6")
+    )
+    model = ir.from_proto(model_of(inputs, f"{layers} y = Concat<axis = 1>(oa, ob)"))
+    (function,) = fuse_attention(model, facts := infer(model))
+
+    batch, rows, keys = facts.shape(function[0].outputs[0])
+    assert (batch, keys) == (1, 3)
+    assert not isinstance(rows, int)
+    assert [facts.shape(call.outputs[0]) for call in model.graph[:2]] == [(1, 4, 8), (1, 6, 8)]

@@ -57,6 +57,8 @@ def test_facts_hold_in_every_run_of_a_random_graph(random):
         "Tile(x, repeats)",
         "NonZero(x)",
         'Einsum<equation = "nchw,dckl->nd">(x, w)',
+        'Einsum<equation = "n...hw,d...kl->w...ld">(x, w)',
+        'Einsum<equation = "zchw,dckl">(x, w)',
     ],
 )
 @pytest.mark.parametrize("size", ["H,W", "9,14"])

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.diffing.weights import weigh
-from onnxfuse.inspecting.formulas import type_name
+from onnxfuse.inspecting.constants import type_name
 
 _Type = ir.AttributeType
 _WINDOW_OPS = frozenset(

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxfuse.diffing.flow import ANY_SLOT, CALL, PORT, Item, Link, Slot
 from onnxfuse.diffing.result import Edit
 from onnxfuse.diffing.weights import Weight, largest_difference, weigh
-from onnxfuse.inspecting.formulas import type_name
+from onnxfuse.inspecting.constants import type_name
 
 if TYPE_CHECKING:
     from onnxfuse.diffing.comparison import Side

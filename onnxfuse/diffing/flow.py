@@ -16,14 +16,12 @@ import onnx_ir as ir
 
 from onnxfuse.diffing.attributes import defaults_of, settings_of
 from onnxfuse.diffing.weights import Weight, weigh
-from onnxfuse.inspecting.formulas import constant
+from onnxfuse.inspecting.constants import constant
 from onnxfuse.patterns.editing import named_subgraphs
+from onnxfuse.patterns.matcher import COMMUTATIVE
 
 INPUT, OUTPUT, PORT, FUNCTION, CALL = "<input>", "<output>", "<port>", "<function>", "<call>"
 ANY_SLOT = -1
-_COMMUTATIVE = frozenset(
-    "Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor".split()  # noqa: SIM905
-)
 
 Slot: TypeAlias = int | tuple[str, int]
 """An input's position, or an attribute's name and a position among its subgraph's outputs."""
@@ -123,7 +121,7 @@ class _Reader:
             self.add(item, node.outputs)
             if function is not None:
                 _link(self.functions[key], 0, item, ("function", 0), function.name)
-            commutes = node.op_type in _COMMUTATIVE and not node.domain
+            commutes = node.op_type in COMMUTATIVE and not node.domain
             inputs = [(i, value) for i, value in enumerate(node.inputs) if value is not None]
             self.reads += [(item, ANY_SLOT if commutes else i, value) for i, value in inputs]
             for name, inner in named_subgraphs(node):

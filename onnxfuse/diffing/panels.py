@@ -108,7 +108,7 @@ def _source(region: Region, call: Inlined) -> Content:
 def _sites(region: Region) -> Markup:
     rows = [
         (
-            site.node.title + (f" in {site.node.scope}" if site.node.scope else ""),
+            site.node.place,
             "\n".join(
                 [f"the bias of {node.title}" for node in site.biases_of]
                 + [node.title for node in site.replaced]
@@ -129,7 +129,7 @@ def change_panels(diff: Diff) -> list[Panel]:
     for listing in listings(diff):
         header = ("Node", "Differences" if listing.title == "Changed" else "Outputs")
         for kind, entries in listing.groups:
-            pairs = [(e.place, "\n".join(e.details or e.node.outputs)) for e in entries]
+            pairs = [(e.node.place, "\n".join(e.details or e.node.outputs)) for e in entries]
             panels.append(_table_panel(f"{listing.title} {kind}", header, pairs))
     return panels
 

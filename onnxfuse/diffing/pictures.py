@@ -13,8 +13,10 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.functions import PROVIDERS_KEY
 from onnxfuse.diffing.drawing import Box, draw
 from onnxfuse.diffing.markup import Markup
-from onnxfuse.inspecting.formulas import constant, formula, literal, type_name
+from onnxfuse.inspecting.constants import constant, literal, type_name
+from onnxfuse.inspecting.formulas import formula
 from onnxfuse.patterns.facts import Dim, infer
+from onnxfuse.patterns.steps import ALIASES, PICKS
 
 if TYPE_CHECKING:
     from onnxfuse.diffing.comparison import Side
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 
 _MOST_READERS = 3
 _LONGEST_DIMENSION = 15
-_MOVE_NOTHING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
 class Pictures:
@@ -133,9 +134,9 @@ class Pictures:
 
 
 def _moved_by(node: ir.Node) -> list[ir.Value | None]:
-    if node.op_type in ("Gather", "Slice"):  # They read no more than they write.
+    if node.op_type in PICKS:
         return [*node.outputs] * 2
-    return [] if node.op_type in _MOVE_NOTHING else [*dict.fromkeys(node.inputs), *node.outputs]
+    return [] if node.op_type in ALIASES else [*dict.fromkeys(node.inputs), *node.outputs]
 
 
 def _inputs(call: Inlined) -> list[ir.Value]:

@@ -29,6 +29,11 @@ class Node:
         """What to call it, though it may have no name."""
         return self.name or "".join(self.outputs[:1])
 
+    @property
+    def place(self) -> str:
+        """Its title, and where it is."""
+        return self.title + (f" in {self.scope}" if self.scope else "")
+
 
 @dataclass(frozen=True)
 class Edit:

@@ -65,7 +65,7 @@ def _listing(listing: Listing, everything: bool) -> Iterator[Text]:
     mark, style = _MARKS[listing.title]
     if everything or listing.size <= _MOST_LISTED:
         for entry in (entry for _, entries in listing.groups for entry in entries):
-            yield _line((f"  {mark} {entry.node.op_type} ", style), (entry.place, ""))
+            yield _line((f"  {mark} {entry.node.op_type} ", style), (entry.node.place, ""))
             yield from (_line((f"      {detail}", "")) for detail in entry.details)
         return
     # Spaces inside a count are kept from becoming line breaks.

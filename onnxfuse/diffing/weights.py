@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxfuse.files.weights import StoredTensor
-from onnxfuse.inspecting.formulas import type_name
+from onnxfuse.inspecting.constants import type_name
 
 _CHUNK = 1 << 20
 _MOST_ITEMS_SHOWN = 8

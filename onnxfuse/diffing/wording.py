@@ -14,10 +14,6 @@ class Entry(NamedTuple):
     node: Node
     details: tuple[str, ...] = ()
 
-    @property
-    def place(self) -> str:
-        return self.node.title + (f" in {self.node.scope}" if self.node.scope else "")
-
 
 class Listing(NamedTuple):
     """Added, removed or changed nodes, grouped by op with the most frequent first."""

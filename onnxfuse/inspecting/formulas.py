@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.inspecting.constants import constant, digits, literal, type_name
 from onnxfuse.inspecting.flattening import FlatBody, Step
 
 Arguments = Sequence[ir.Value | None]
@@ -55,7 +55,6 @@ _ROLES = {
 _CONSTANT_ROLES = {"Add": "bias", "Sub": "offset", "Mul": "scale", "Div": "scale"}
 _QUIET_ATTRIBUTES = frozenset({"allowzero", "keepdims", "noop_with_empty_axes", "stash_type"})
 _WORD = re.compile(r"[a-z][a-z_]{0,14}[0-9]?")
-_LONGEST_LITERAL = 6
 _LONGEST_OPERAND = 64
 
 
@@ -104,40 +103,6 @@ def formula(body: FlatBody, calls: Sequence[Arguments]) -> Formula:
             terms += map(_Term, targets)
     outputs = tuple(results[number] for number in body.outputs)
     return Formula(tuple(lines), tuple(text for text, _ in inputs), outputs)
-
-
-def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of a Constant node, or of an initializer that the caller cannot override."""
-    if value is None:
-        return None
-    node = value.producer()
-    if node is None:
-        return None if value.is_graph_input() else value.const_value
-    if node.op_type != "Constant" or node.domain or len(node.attributes) != 1:
-        return None
-    (attribute,) = node.attributes.values()
-    if attribute.is_ref() or attribute.name == "sparse_value":
-        return None
-    if attribute.type == ir.AttributeType.TENSOR:
-        return attribute.as_tensor()
-    return ir.convenience.get_const_tensor(value)
-
-
-def literal(tensor: ir.TensorProtocol | None) -> str | None:
-    """One number, or a short list of integers, as text. None for any other tensor."""
-    if tensor is None or not (tensor.dtype.is_integer() or tensor.size == 1):
-        return None
-    if tensor.size > _LONGEST_LITERAL or tensor.dtype == ir.DataType.STRING:
-        return None
-    items = [_digits(item) for item in tensor.numpy().flat]
-    is_list = tensor.size != 1 or (tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1)
-    return f"[{', '.join(items)}]" if is_list else items[0]
-
-
-def type_name(dtype: int) -> str:
-    """An ONNX element type as NumPy spells it."""
-    names = {item.value: item.name.lower() for item in ir.DataType}
-    return (names | {1: "float32", 11: "float64"}).get(dtype, str(dtype))
 
 
 class _Names:
@@ -252,17 +217,9 @@ def _number(text: str) -> _Term:
     return _Term(text, _SIGN if text.startswith("-") else _ATOM)
 
 
-def _digits(number: object) -> str:
-    if isinstance(number, np.bool_):
-        return str(number).lower()
-    if isinstance(number, int | np.integer):
-        return {2**63 - 1: "end", -(2**63): "-end", 1 - 2**63: "-end"}.get(int(number), str(number))
-    return f"{np.asarray(number).astype(np.complex128).real:.5g}"
-
-
 def _attribute(value: object) -> str:
     if isinstance(value, int | float):
-        return _digits(value)
+        return digits(value)
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_attribute, value))}]"
     return _identifier(value) if isinstance(value, str) else "..."

@@ -19,8 +19,8 @@ from onnxfuse import collector
 from onnxfuse.custom_ops.functions import BIAS_KEY, REPLACED_KEY, is_fused_domain
 from onnxfuse.errors import ModelError
 from onnxfuse.files import loading
+from onnxfuse.inspecting.constants import constant
 from onnxfuse.inspecting.flattening import Bodies, FlatBody
-from onnxfuse.inspecting.formulas import constant
 from onnxfuse.patterns.biases import UNBIASED
 from onnxfuse.patterns.editing import named_subgraphs
 

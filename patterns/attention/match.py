@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 import onnx_ir as ir
 
+from onnxfuse.patterns.attention.factors import PRODUCTS, Factor, read_product
 from onnxfuse.patterns.attention.masks import is_finite, joint_axes
 from onnxfuse.patterns.attention.recipe import MaskStep, Operand, Recipe
 from onnxfuse.patterns.editing import Editor, attribute, is_quantized
@@ -64,8 +66,12 @@ class _Matcher:
         _require(axis in (-1, len(self._shape(softmax.inputs[0])) - 1))
         first, *path = self._path_to_product(softmax.inputs[0], MAX_STEPS) or _fail()
         after, zeroes_nan = self._weights(softmax)
-        second = after[-1]
+        second, weights = after[-1], [softmax, *after][-2].outputs[0]
+        scoring = read_product(first, self.promised) or _fail()
+        mixing = read_product(second, self.promised, weights) or _fail()
+        factors = scoring.left, scoring.right, mixing.right
         if self.folded:
+            _require(not mixing.perm)
             after.append(self._next(second, "Reshape") or _fail())
             _require(len(result := self._shape(after[-1].outputs[0])) == 4)
             self.heads = _number_of(result[1:2])
@@ -73,12 +79,13 @@ class _Matcher:
         for node in path + after:
             _require(node.op_type != "Reshape" or self._folds_heads(node, lengths))
         scores, product = self._unfolded(softmax.inputs[0]), self._unfolded(first.outputs[0])
-        q, k, v = map(self._unfolded, (*first.inputs, second.inputs[1]))
+        q, k, v = (self._unfolded(*factor) for factor in factors)
         _require(len(scores) == len(product) in (3, 4))
         layout = "bhsd" if len(scores) == 4 else "bsd"
         self.heads = _number_of(scores[1:2]) if len(scores) == 4 else 1
         dtype, depth, value_depth = facts.dtype(first.outputs[0]), _number_of(q), _number_of(v)
         _require(len(q) == len(k) == len(v) == len(scores) and k[0] == v[0])
+        _require(first.op_type == "MatMul" or k[-2] == depth)  # An Einsum would broadcast.
         # A mask must not stretch the product. The op checks that for the dynamic dimensions.
         for axis in (0, -2, -1):
             _require(product[axis] == scores[axis] or not isinstance(product[axis], int))
@@ -86,12 +93,12 @@ class _Matcher:
             raise NoMatch
 
         steps = self._steps(first, path)
-        query = self._operand(first.inputs[0], layout, product[0])
-        key = self._operand(first.inputs[1], layout[:-2] + "ds", product[0])
-        value = self._operand(second.inputs[1], layout, product[0], scaled=False)
+        query = self._operand(factors[0], layout, product[0])
+        key = self._operand(factors[1], layout[:-2] + "ds", product[0])
+        value = self._operand(factors[2], layout, product[0], scaled=False)
         _require(not query.shared and 0 < self.scale < math.inf)
         self.nodes += [first, *path, softmax, *after]
-        output = self._output(layout, self.heads * value_depth)
+        output = self._output(layout, mixing.perm, self.heads * value_depth)
         recipe = Recipe(
             dtype=dtype.numpy().name,
             rank=len(scores),
@@ -114,8 +121,9 @@ class _Matcher:
     def _shape(self, value: ir.Value | None, facts: Facts | None = None) -> Shape:
         return (facts or self.promised).shape(value) or _fail()
 
-    def _unfolded(self, value: ir.Value | None) -> Shape:
+    def _unfolded(self, value: ir.Value | None, perm: Sequence[int] = ()) -> Shape:
         shape = self._shape(value)
+        shape = tuple(shape[axis] for axis in perm) or shape
         if not self.folded or len(shape) != 3:
             return shape
         return (divide_exactly(shape[0], self.heads) or _fail(), self.heads, *shape[1:])
@@ -143,8 +151,9 @@ class _Matcher:
 
     def _next(self, node: ir.Node, *op_types: str) -> ir.Node | None:
         user = self.editor.only_user(node.outputs[0])
-        fits = user and user.op_type in op_types and user.inputs[0] is node.outputs[0]
-        return user if user and fits and not is_quantized(user) else None
+        if user is None or user.op_type not in op_types or is_quantized(user):
+            return None
+        return user if user.inputs[0] is node.outputs[0] or user.op_type in PRODUCTS else None
 
     def _number(self, value: ir.Value | None, like: ir.Value) -> float | None:
         """A single constant that does not raise the rank of `like`."""
@@ -164,11 +173,11 @@ class _Matcher:
         return None
 
     def _path_to_product(self, value: ir.Value | None, budget: int) -> list[ir.Node] | None:
-        """The nodes from a MatMul to `value`."""
-        node = self._private(value, "Add", "Cast", "Div", "MatMul", "Mul", "Reshape", "Where")
+        """The nodes from a product to `value`."""
+        node = self._private(value, "Add", "Cast", "Div", "Mul", "Reshape", "Where", *PRODUCTS)
         if node is None or not budget or self.editor.facts.dtype(value) not in _FLOATS:
             return None
-        if node.op_type == "MatMul":
+        if node.op_type in PRODUCTS:
             return [node]
         for operand in node.inputs:
             if path := self._path_to_product(operand, budget - 1):
@@ -213,7 +222,7 @@ class _Matcher:
     def _weights(self, softmax: ir.Node) -> tuple[list[ir.Node], bool]:
         """The nodes after the Softmax up to the second product, and whether they zero NaN."""
         editor, nodes, zeroes_nan = self.editor, [softmax], False
-        while nodes[-1].op_type != "MatMul" and len(nodes) < MAX_STEPS:
+        while nodes[-1].op_type not in PRODUCTS and len(nodes) < MAX_STEPS:
             weights = nodes[-1].outputs[0]
             users = sorted(weights.consumers(), key=lambda node: node.op_type)
             if [user.op_type for user in users] == ["IsNaN", "Where"]:
@@ -225,32 +234,29 @@ class _Matcher:
                 _require(editor.producer(test.outputs[0], "IsNaN") is test)
                 nodes, zeroes_nan = nodes + users, True
             else:
-                nodes.append(self._next(nodes[-1], "Cast", "MatMul", "Reshape") or _fail())
+                nodes.append(self._next(nodes[-1], "Cast", "Reshape", *PRODUCTS) or _fail())
                 _require(editor.facts.dtype(nodes[-1].outputs[0]) in _FLOATS)
         result = editor.facts.dtype(nodes[-1].outputs[0])
         types = {editor.facts.dtype(node.outputs[0]) for node in nodes}
         _require(types <= {result, ir.DataType.FLOAT, ir.DataType.BOOL})
-        _require(nodes[-1].op_type == "MatMul")
+        _require(nodes[-1].op_type in PRODUCTS)
         return nodes[1:], zeroes_nan
 
-    def _operand(
-        self, value: ir.Value | None, layout: str, batch: Dim, scaled: bool = True
-    ) -> Operand:
+    def _operand(self, factor: Factor, layout: str, batch: Dim, scaled: bool = True) -> Operand:
         """Follows an operand back through transposes, scales and the split into heads."""
-        shape = self._unfolded(value)
+        value, shape = factor.value, self._unfolded(*factor)
         own = shape[1] if "h" in layout else 1
         _require(own in (1, self.heads))
         if len(self._shape(value)) < len(layout):
             _require(shape[0] == batch)  # Folded, one batch does not broadcast against several.
             layout = layout.replace("bh", "f")
-        taken = []
+        layout, taken = _before(layout, factor.perm), []
         for _ in range(MAX_STEPS):
             node = self._private(value, "Div", "Mul", "Reshape", "Transpose")
             if node is None:
                 break
             if perm := list(attribute(node, "perm", ())):
-                value = node.inputs[0]
-                layout = "".join(layout[perm.index(axis)] for axis in range(len(perm)))
+                value, layout = node.inputs[0], _before(layout, perm)
             elif node.op_type == "Reshape" and layout[0] == "f" and self._folds_heads(node):
                 value = node.inputs[0]
                 layout = layout.replace("f", "bh") if len(self._shape(value)) == 4 else layout
@@ -279,22 +285,32 @@ class _Matcher:
         promise = self._shape(values[0])[1] == self._shape(values[1])[1]
         return before[1] == after[1] or (checked and promise)
 
-    def _output(self, layout: str, width: int) -> str:
+    def _output(self, layout: str, perm: Sequence[int], width: int) -> str:
         """Takes in the joining of the heads, and returns the result's layout."""
-        transpose = self._next(self.nodes[-1], "Transpose")
         if layout == "bsd":
+            _require(not perm)
             return "bse"
-        if transpose is None or not (perm := attribute(transpose, "perm")):
-            return layout
-        self.nodes.append(transpose)
-        layout, facts = "".join(layout[axis] for axis in perm), self.editor.facts
-        join = self._next(transpose, "Reshape")
+        layout, facts = _after(layout, perm), self.editor.facts
+        transpose = self._next(self.nodes[-1], "Transpose")
+        if transpose is not None and (order := attribute(transpose, "perm")):
+            self.nodes.append(transpose)
+            layout = _after(layout, order)
+        join = self._next(self.nodes[-1], "Reshape")
         if join and layout == "bshd":
             before, after = facts.shape(join.inputs[0]), facts.shape(join.outputs[0])
             if before and after and after[1:] == (before[1], width):
                 self.nodes.append(join)
                 return "bse"
         return layout
+
+
+def _before(layout: str, perm: Sequence[int]) -> str:
+    """The layout before a Transpose."""
+    return "".join(layout[perm.index(axis)] for axis in range(len(perm))) or layout
+
+
+def _after(layout: str, perm: Sequence[int]) -> str:
+    return "".join(layout[axis] for axis in perm) or layout
 
 
 def _number_of(shape: Shape) -> int:

@@ -18,7 +18,7 @@ _TRUSTED = frozenset(
     LSTM Multinomial NonMaxSuppression OneHot RNN RandomNormal RandomUniform ReverseSequence
     RoiAlign SequenceLength SpaceToDepth TopK Unique""".split()  # noqa: SIM905
 )
-_RANK_TRUSTED = _TRUSTED | {"DFT", "Einsum"}
+_RANK_TRUSTED = _TRUSTED | {"DFT"}
 
 
 def ask_onnx(site: Site, outputs: Sequence[Info]) -> None:

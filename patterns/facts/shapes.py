@@ -18,6 +18,7 @@ from onnxfuse.patterns.facts.dims import (
     resolve,
     terms_of,
 )
+from onnxfuse.patterns.facts.einsum import einsum
 from onnxfuse.patterns.facts.info import Site, Unproven, integers, normalize
 
 # A rule gives the first output's shape, or a list for the leading outputs.
@@ -235,6 +236,7 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": lambda site: site.items(0),
     "Dropout": lambda site: [site.shape()] * 2,
     "DynamicQuantizeLinear": lambda site: [site.shape(), (), ()],
+    "Einsum": einsum,
     "Expand": lambda site: broadcast(site.symbols, site.shape(), site.items(1)),
     "Flatten": views.flatten,
     "Gather": views.gather,
