@@ -113,6 +113,17 @@ def _awkward(scale: int) -> Iterator[Block]:
         yield chain("awkward", "Abs", (8 * scale, 256, 56, 56), dtype)
     outer = {"x": (2503 * scale, 1), "r": (1, 2477), "b": (2477,)}
     yield Block("awkward", "two-sided broadcast", "t = Add(x, r) a = Relu(t) y = Mul(a, b)", outer)
+    for name, nodes, inner in (
+        ("add, softmax", "t = Add(x, r) y = Softmax(t)", 2),
+        ("add, softmax", "t = Add(x, r) y = Softmax(t)", 7),
+        ("dot product", "t = Mul(x, r) y = ReduceSum(t, last)", 5),
+        ("Relu, concat", "t = Relu(x) y = Concat<axis=1>(t, r)", 29),
+        ("add, transpose", "t = Add(x, r) y = Transpose(t)", 3),
+    ):
+        shapes = dict.fromkeys("xr", (4000037 * scale // inner, inner))
+        yield Block(
+            "awkward", name, nodes, shapes, constants={"last": [-1]} if "last" in nodes else {}
+        )
 
 
 def _views(scale: int, dtype: str) -> Iterator[Block]:

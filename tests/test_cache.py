@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import onnx
 import pytest
@@ -96,8 +98,15 @@ def eager_helpers(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the cache")
 def test_other_processes_compile_the_same_code(eager_helpers, tmp_path, monkeypatch):
     processor = machine.this_processor()
+
+    def wait_for(source, _):
+        for _ in range(2400):
+            if not machine.is_assembled(source, processor):
+                time.sleep(0.05)
+        return b"left to the helpers"
+
     with monkeypatch.context() as patch:
-        patch.setattr(helpers, "assemble", lambda *_: b"left to the helpers")
+        patch.setattr(helpers, "assemble", wait_for)
         helpers.assemble_all(SOURCES, processor)
     assert all(machine.is_assembled(source, processor) for source in SOURCES)
     theirs = helpers.assemble_all(SOURCES, processor)
@@ -107,15 +116,17 @@ def test_other_processes_compile_the_same_code(eager_helpers, tmp_path, monkeypa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the cache")
-@pytest.mark.parametrize(("program", "is_started"), [("python3", True), ("my_application", False)])
-def test_only_python_is_started_and_it_may_fail(
-    eager_helpers, tmp_path, monkeypatch, program, is_started
+@pytest.mark.parametrize("script", ["exit 1", "exec sleep 3600"])
+@pytest.mark.parametrize(("program", "count"), [("python3", 2), ("my_application", 0)])
+def test_only_python_is_started_and_it_may_fail_or_stall(
+    eager_helpers, tmp_path, monkeypatch, program, count, script
 ):
-    (path := tmp_path / program).write_text('#!/bin/sh\ntouch "$0.started"\nexit 1\n')
+    (path := tmp_path / program).write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(path))
+    monkeypatch.setattr(subprocess, "Popen", start := mock.Mock(wraps=subprocess.Popen))
 
     codes = helpers.assemble_all(SOURCES, machine.this_processor())
 
     assert all(f"f{number}".encode() in code for number, code in enumerate(codes))
-    assert path.with_suffix(".started").exists() == is_started
+    assert start.call_count == count

@@ -402,3 +402,12 @@ def test_small_transposes_and_short_rows_are_copied_exactly(cpu, dtype):
     shapes = [(2, rows, length) for rows in (2, 4, 7, 9, 70) for length in (*range(1, 10), 17)]
     cases = [[(normal(*shape) * 30).astype(kind)] for shape in shapes]
     check(cpu, region(body, "x", "y, j", dtype), *cases)
+
+
+@pytest.mark.parametrize("length", [2, 5, 15, 31, 100])
+def test_a_row_gives_the_same_bits_in_any_batch(cpu, length):
+    model = region("y = Softmax(x)  total = ReduceSum(x, last)", "x", "y, total", last=[-1])
+    session, x = cpu.session(as_one_region(model)), normal(70, length)
+    singly = zip(*(session.run(None, {"x": row[None]}) for row in x), strict=True)
+    assert session.regions
+    np.testing.assert_equal(list(map(np.concatenate, singly)), session.run(None, {"x": x}))

@@ -6,7 +6,14 @@ neither is staged: copied through a buffer that stays in the cache.
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import box_at, is_dense, is_per_row, ports_of, prepare_transpose
+from onnxfuse.custom_ops.host.boxes import (
+    box_at,
+    is_dense,
+    is_per_row,
+    ports_of,
+    prepare_transpose,
+    swap_loops,
+)
 from onnxfuse.custom_ops.host.copies import copy_plane
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.tables import NONE, Box, Program, Run
@@ -109,10 +116,13 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
     while tiling.is_flat and span < box.rank - 1 and length * box.extent[span] <= STAGED_TILE // 4:
         length *= box.extent[span]
         span += 1
+    # By the length alone, so that a row is summed in the same order in any batch.
+    tiling.is_abreast = box.row_rank == 1 and 0 < length < ABREAST * min(program.reduction_count, 2)
+    for loop in range(2, box.rank if tiling.is_abreast else 0):
+        if box.extent[1] < min(lanes, box.extent[loop]):
+            swap_loops(program, box, 1, loop)
     tiling.box, tiling.span, tiling.length = box, span, length
     tiling.height = box.extent[span] if span < box.rank else 1
-    is_short = 0 < length < ABREAST * min(program.reduction_count, 2)
-    tiling.is_abreast = is_short and box.row_rank == 1 and tiling.height >= 4
     tiling.cost, tiling.spread = program.cpu_cost, NONE
     if not (tiling.is_flat or tiling.is_abreast):
         tiling.cost += ROW_COST // max(length, 1)

@@ -19,7 +19,8 @@ from onnxfuse.custom_ops.native.machine import Processor, assemble, is_assembled
 
 LINES_PER_PROCESS = 4000
 """A quarter of a second in LLVM, which is twice what a process takes to start."""
-MOST_PROCESSES = 8
+MOST_PROCESSES = 4
+"""Few, since a container may have far less memory than its host has cores."""
 
 
 def assemble_all(sources: Sequence[str], processor: Processor) -> list[bytes]:
@@ -46,14 +47,20 @@ def _cores() -> int:
 
 @contextlib.contextmanager
 def _helper(sources: Sequence[str], processor: Processor) -> Iterator[None]:
-    """A process that has ended when the block does."""
+    """A process that lasts no longer than the block."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with tempfile.TemporaryFile() as orders:
         pickle.dump((sources, processor), orders)
         orders.seek(0)
         command, silent = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
-        with subprocess.Popen(command, stdin=orders, stdout=silent, stderr=silent, env=environment):
-            yield
+        child = subprocess.Popen(
+            command, stdin=orders, stdout=silent, stderr=silent, env=environment
+        )
+    try:
+        yield
+    finally:
+        child.kill()
+        child.wait()
 
 
 def _serve() -> None:

@@ -35,6 +35,7 @@ _COMPARISONS = {
     ast.Gt: "sgt",
     ast.GtE: "sge",
 }
+_hints = functools.cache(typing.get_type_hints)
 
 
 def symbol_of(function: Callable[..., Any]) -> str:
@@ -83,10 +84,11 @@ class _Function:
         self.module, self.function, self.out = module, function, Assembly()
         self.variables: dict[str, _Word] = {}
         self.loops: list[tuple[str, str]] = []
+        self.outside = vars(builtins) | function.__globals__
 
     def text(self, linkage: str) -> str:
         definition = _definitions(inspect.getfile(self.function))[self.function.__name__]
-        hints = typing.get_type_hints(self.function)
+        hints = _hints(self.function)
         names = [argument.arg for argument in definition.args.args]
         for name in names:
             self.set(name, _Word(f"%{name}", hints[name]))
@@ -195,7 +197,7 @@ class _Function:
         """What a name outside the function means, or None."""
         match node:
             case ast.Name(name) if name not in self.variables:
-                return (vars(builtins) | self.function.__globals__)[name]
+                return self.outside[name]
             case ast.Attribute(owner, name) if (found := self.static(owner)) is not None:
                 return getattr(found, name)
             case ast.Subscript(ast.Name("list"), item):
@@ -262,9 +264,7 @@ class _Function:
             return self.intrinsic(function.__name__, nodes)
         if len(nodes) != function.__code__.co_argcount:
             raise TypeError(f"{self.function.__name__} calls {function.__name__} wrongly")
-        return self.invoke(
-            self.module.use(function), nodes, typing.get_type_hints(function)["return"]
-        )
+        return self.invoke(self.module.use(function), nodes, _hints(function)["return"])
 
     def invoke(self, target: str, nodes: list[ast.expr], kind: Any = int) -> _Word:
         arguments = ", ".join(f"i64 {self.value(node).name}" for node in nodes)

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
 from onnxfuse.patterns.attention.match import Match, find_attention
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
-from onnxfuse.patterns.cleanup.duplicates import setting
 from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
 from onnxfuse.patterns.editing import (
     Editor,
@@ -24,6 +23,7 @@ from onnxfuse.patterns.editing import (
     is_op,
 )
 from onnxfuse.patterns.facts import Facts, infer
+from onnxfuse.patterns.facts.info import setting
 from onnxfuse.patterns.products import merge_projections
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.

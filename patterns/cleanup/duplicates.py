@@ -7,11 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import onnx_ir as ir
 
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.facts.info import MAX_ITEMS
-
-_COMPARABLE = frozenset(
-    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
-)
+from onnxfuse.patterns.facts.info import MAX_ITEMS, setting
 
 
 def identity(
@@ -25,17 +21,3 @@ def identity(
 def _operand(facts: Facts, value: ir.Value | None) -> Hashable:
     array = facts.constant(value) if facts.size(value) <= MAX_ITEMS else None
     return value if array is None else (array.dtype, array.shape, array.tobytes())
-
-
-def setting(attribute: ir.Attr) -> Hashable:
-    """Equal for two attributes only if their values are."""
-    value = attribute.value
-    if attribute.type in _COMPARABLE:
-        return repr(tuple(value) if isinstance(value, list) else value)  # Tells -0.0 from 0.0.
-    if (
-        attribute.type == ir.AttributeType.TENSOR
-        and value.size <= MAX_ITEMS
-        and value.dtype.name != "STRING"
-    ):
-        return value.dtype, tuple(value.shape), value.tobytes()
-    return id(attribute)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,6 +18,9 @@ Array: TypeAlias = NDArray[Any]
 MAX_CONSTANT = 1024  # Elements of a constant whose contents are followed.
 MAX_ITEMS = 64  # Elements of a tensor whose contents are followed symbolically.
 INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
+_COMPARABLE = frozenset(
+    ir.AttributeType[kind + plural] for kind in ("INT", "FLOAT", "STRING") for plural in ("", "S")
+)
 
 
 class Unproven(Exception):
@@ -104,6 +107,20 @@ def of_tensor(tensor: ir.TensorProtocol) -> Info:
     dims: tuple[int, ...] = tensor.shape.dims  # type: ignore[assignment]
     readable = math.prod(dims) <= MAX_CONSTANT and tensor.dtype != ir.DataType.STRING
     return Info(tensor.dtype, dims, tensor if readable else None, constant=True)
+
+
+def setting(attribute: ir.Attr) -> Hashable:
+    """Equal for two attributes only if their values are."""
+    value = attribute.value
+    if attribute.type in _COMPARABLE:
+        return repr(tuple(value) if isinstance(value, list) else value)  # Tells -0.0 from 0.0.
+    if (
+        attribute.type == ir.AttributeType.TENSOR
+        and value.size <= MAX_ITEMS
+        and value.dtype.name != "STRING"
+    ):
+        return value.dtype, tuple(value.shape), value.tobytes()
+    return id(attribute)
 
 
 def joiner(symbols: Symbols) -> Callable[[Info, Info], Info]:

@@ -21,6 +21,7 @@ from onnxfuse.patterns.facts.info import (
     joiner,
     normalize,
     of_tensor,
+    setting,
 )
 from onnxfuse.patterns.facts.shapes import CONTRIB_RULES, RULES, SHAPE_ONLY
 
@@ -141,8 +142,8 @@ class Walk:
 
     def _likeness(self, node: ir.Node, scope: Scope, always_runs: bool) -> Hashable:
         """For a node that works on a run's floats, all that its output's type and shape rest on."""
-        op = node.op_type
-        if op not in SHAPE_ONLY or node.domain or node.overload or len(node.outputs) != 1:
+        domain, op, _ = name = node.op_identifier()
+        if domain or op not in SHAPE_ONLY or name in self.model.functions or len(node.outputs) != 1:
             return None
         key: list[Hashable] = [op, scope.opsets.get(""), always_runs]
         reads_data = False
@@ -151,10 +152,10 @@ class Walk:
                 return None
             key += info.dtype, info.shape
             reads_data |= info.dtype in _FLOATS and not (info.constant or info.from_shapes)
-        for name, attribute in node.attributes.data.items():
+        for attribute in node.attributes.data.values():
             if attribute.ref_attr_name is not None:
                 return None
-            key += name, _setting(attribute)
+            key += attribute.name, setting(attribute)
         return tuple(key) if reads_data else None
 
     def _site(self, node: ir.Node, scope: Scope, always_runs: bool) -> Site | None:
@@ -170,7 +171,7 @@ class Walk:
                 continue
             given = scope.arguments.get(attribute.ref_attr_name)
             seen = self.arguments.setdefault((node, name), [given])
-            if len(seen) == 1 and _setting(seen[0]) != _setting(given):
+            if len(seen) == 1 and (seen[0] and setting(seen[0])) != (given and setting(given)):
                 seen.append(given)
             if given is not None:
                 attributes[name] = given
@@ -371,14 +372,6 @@ class Walk:
         return tuple(
             self.symbols.fresh(example(d)) if _is_newer(d, first_atom) else d for d in shape
         )
-
-
-def _setting(attribute: ir.Attr | None) -> object:
-    """What an attribute says. Unlike ==, repr tells 0.0 from -0.0."""
-    if attribute is None:
-        return None
-    is_plain = isinstance(attribute.value, int | float | str | tuple)
-    return repr(attribute.value) if is_plain else id(attribute.value)
 
 
 def _is_newer(dim: Dim, first_atom: int) -> bool:
