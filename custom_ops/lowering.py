@@ -328,7 +328,11 @@ class _Lowering:
         if frame != ROOT:
             raise UnsupportedError("a reduction's result is sliced or transposed before it is used")
         self.rows[tensor.shape] = None
-        element = self.value(tensor.source, ROOT)
+        element, source = self.value(tensor.source, ROOT), tensor.source
+        if self.reductions_under(source) and all(
+            map(tensors.is_reduced, self.spread(source.shape))
+        ):
+            return element  # Its rows have one element, even where those before were empty.
         result = make("reduce", element.dtype, element, detail=tensor.reduction)
         if tensor.reduction is not tensors.SUM:
             return result

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import Role, UnsupportedError
 from onnxfuse.custom_ops.host.tables import BOX_RANK
 from onnxfuse.patterns.facts import Dim, Facts
+from onnxfuse.patterns.facts.dims import low
 from onnxfuse.patterns.steps import Kind, Step
 
 _RESHAPES = ("Reshape", "Flatten")
@@ -35,6 +36,7 @@ def check_views(steps: Sequence[Step], facts: Facts) -> None:
         raise UnsupportedError("the reductions take different axes")
     if row_ranks:
         _check_rows(steps, list(dict.fromkeys(inner + _stored_reshapes(steps))), facts)
+        _check_empty_rows(steps, facts)
     elif inner and (any(step.node.op_type == "Pad" for step in steps) or not _factor(inner, facts)):
         raise UnsupportedError("a Reshape cuts across the axes of the ops around it")
 
@@ -124,6 +126,40 @@ def _check_rows(steps: Sequence[Step], inner: Sequence[Step], facts: Facts) -> N
     }
     if others or not (is_grouping or is_plain):
         raise UnsupportedError("a Reshape might cut across the rows that are reduced")
+
+
+def _check_empty_rows(steps: Sequence[Step], facts: Facts) -> None:
+    """Beside an empty row a kernel reads nothing, so all else that it would read must be empty."""
+    causes: dict[ir.Value, frozenset[ir.Value]] = {}  # the tensors that can make each empty
+    rows: dict[ir.Value, set[frozenset[ir.Value]]] = {}  # the same, for the reductions under it
+    for step in steps:
+        operands = [value for value, operand in step.sources() if operand.role is Role.TENSOR]
+        reached = [causes.get(value, frozenset([value])) for value in operands]
+        own = frozenset[ir.Value]().union(*reached)
+        under = {row for value in operands for row in rows.get(value, ())}
+        if step.kind is Kind.REDUCTION and reached and reached[0]:
+            shape = facts.shape(operands[0])
+            is_grouped = step.node.op_type == "GroupNormalization"
+            if shape is None or any(
+                low(d) < 1 for d in shape[1 if is_grouped else -step.row_rank :]
+            ):
+                under.add(reached[0])
+            own = frozenset() if step.node.op_type.startswith("Reduce") else own
+        for value in step.outputs:
+            causes[value] = own | {value} if step.node.op_type in (*_CUTS, "Expand") else own
+            rows[value] = under
+            for others, row in itertools.product(
+                [causes[value]] if causes[value] else under, under
+            ):
+                if not all(_empties(cause, others, facts) for cause in row - others):
+                    raise UnsupportedError("a row of one element might meet an empty one")
+
+
+def _empties(cause: ir.Value, others: Iterable[ir.Value], facts: Facts) -> bool:
+    """Whether one of `others` is proven empty whenever `cause` is."""
+    shape = facts.shape(cause)
+    theirs = [dim for value in others for dim in facts.shape(value) or ()]
+    return shape is not None and all(low(dim) > 0 or dim in theirs for dim in shape)
 
 
 def _same_shape(a: ir.Value, b: ir.Value, facts: Facts) -> bool:

@@ -178,3 +178,26 @@ def test_a_region_is_checked_though_its_target_is_an_input(runner):
 
     assert [region.is_checked for region in result.report.regions] == [True]
     runner.check(model, result.model_proto, {"x": normal(6, 257), "dims": np.array([2, 3, 257])})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = ReduceL2(t, last)  y = Softmax(n)",
+        "n = ReduceMean(t, last)  m = ReduceMax(n, last)  y = Sub(n, m)",
+        "n = ReduceSum(t, last)  e = Exp(n)  m = ReduceMean(e, last)  y = Add(e, m)",
+        "n = ReduceSum(t, last)  y = Add(n, c)",
+        "n = ReduceSum(t, last)  m = ReduceSum(c, last)  y = Add(n, m)",
+        "n = ReduceSum(t, last)  m = ReduceMax(c, last)  y = Add(n, m)",
+        "n = ReduceSum(t, last)  u = Add(n, c)  y = Softmax(u)",
+    ],
+)
+def test_a_row_of_one_element_beside_empty_rows(runner, body):
+    inputs = "float[N,S] x, float[N,T] c"
+    model = parse(f"g ({inputs}) => (float[] y) {{ t = Mul(x, c) {body} }}", last=[-1])
+    lengths = (0, 1), (0, 0), (1, 0), (5, 1), (5, 5)
+    cases = [random_feeds(model, N=3, S=s, T=t) for s, t in lengths]
+    session = runner.session(onnxfuse.optimize(model))
+    assert session.regions
+    for feeds in cases:
+        assert_close(session.run(None, feeds), truth(model, feeds))
