@@ -8,11 +8,11 @@ any group dissolve later without disturbing the rest.
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -97,7 +97,7 @@ class Grower:
 
     def groups(self) -> list[Group]:
         """The groups as they are now."""
-        return list(dict.fromkeys(self.layout.groups[node] for node in self.steps))
+        return self._groups_of(self.steps)
 
     def seed(self, nodes: Iterable[ir.Node], *, close: bool) -> Group | None:
         """Makes one group of some nodes, whatever it costs. A closed group takes no others."""
@@ -110,11 +110,7 @@ class Grower:
         """Joins steps to their users, and then groups that read the same tensor to each other."""
         groups = self.layout.groups
         for node, step in reversed(self.steps.items()):
-            readers = [
-                user
-                for value in step.outputs
-                for user, _ in itertools.islice(value.uses(), MOST_USES)
-            ]
+            readers = [user for v in step.outputs for user, _ in islice(v.uses(), MOST_USES)]
             users = [group for group in self._groups_of(readers) if group is not groups[node]]
             users.sort(key=lambda group: group.position)
             if len(users) > 1 and self._merge([groups[node], *users], self._is_gain):
@@ -135,7 +131,7 @@ class Grower:
                     last_reader[source] = node
 
     def _groups_of(self, nodes: Iterable[ir.Node]) -> list[Group]:
-        return list(dict.fromkeys(self.layout.groups[node] for node in nodes if node in self.steps))
+        return list({self.layout.groups[node]: None for node in nodes if node in self.steps})
 
     def _single(self, step: Step) -> Group:
         costs, inputs = self.costs, dict.fromkeys(step.sources())
@@ -160,8 +156,9 @@ class Grower:
         )
 
     def _is_gain(self, merged: Group, parts: Sequence[Group]) -> bool:
-        is_free = all(step.is_alias for step in merged.steps) and len(merged.outputs) == 1
-        return is_free or merged.fused < sum(part.cost for part in parts)
+        if merged.fused < sum([part.cost for part in parts]):
+            return True
+        return all(step.is_alias for step in merged.steps) and len(merged.outputs) == 1
 
     def _merge(
         self, parts: Sequence[Group], wanted: Callable[[Group, Sequence[Group]], bool]
@@ -217,7 +214,8 @@ class Grower:
                 latest = min(latest, layout.pinned.get(value, math.inf))
                 merged.outputs.append(value)
         inner = set(made)
-        merged.inputs = {source: None for source in merged.inputs if source[0] not in inner}
+        for source in [source for source in merged.inputs if source[0] in inner]:
+            del merged.inputs[source]
         merged.makers = {node for node in merged.makers if groups.get(node) not in parts}
         for node in merged.makers:
             earliest = max(earliest, layout.span(node, -1)[1])

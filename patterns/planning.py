@@ -133,9 +133,9 @@ class _Planner:
         biases = move_biases(self.editor) if BIASES in self.choices.enabled else []
         self.bias_adds = {moved.add: moved for moved in biases}
         steps = self.read_steps()
-        for provider in PROVIDERS:
-            matches = itertools.chain.from_iterable(self.matches.values())
-            self.reasons[provider] |= reserved(graph, steps, provider, self.facts, matches)
+        matches = itertools.chain.from_iterable(self.matches.values())
+        for provider, reasons in reserved(graph, steps, self.facts, matches).items():
+            self.reasons[provider] |= reasons
         layout = _layout_of(graph)
         regions = self.regions(steps.values(), layout, CUDA)
         taken = {step.node for region in regions for step in region.steps}

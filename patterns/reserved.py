@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnxfuse.custom_ops.body import CPU
+from onnxfuse.custom_ops.body import CPU, CUDA
 from onnxfuse.patterns.editing import attribute, is_op
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.matcher import Match
@@ -31,13 +31,19 @@ _BLOCKED_OPS = (
 
 
 def reserved(
-    graph: ir.Graph, steps: Steps, provider: str, facts: Facts, matches: Iterable[Match]
-) -> dict[ir.Node, str]:
-    """Those of `steps` that stay out of a provider's regions, each with its reason."""
-    found = [_preprocessing(graph, facts), _quantized_groups(steps), _around_products(steps, facts)]
-    if provider == CPU:
-        found += [_convolution_tails(graph, facts, matches), _integer_ops(steps, facts)]
-    return {node: reason for reasons in found for node, reason in reasons if node in steps}
+    graph: ir.Graph, steps: Steps, facts: Facts, matches: Iterable[Match]
+) -> dict[str, dict[ir.Node, str]]:
+    """For each provider, those of `steps` that stay out of its regions, each with its reason."""
+    both = [
+        *_preprocessing(graph, facts),
+        *_quantized_groups(steps),
+        *_around_products(steps, facts),
+    ]
+    on_cpu = [*both, *_convolution_tails(graph, facts, matches), *_integer_ops(steps, facts)]
+    return {
+        provider: {node: reason for node, reason in reasons if node in steps}
+        for provider, reasons in ((CPU, on_cpu), (CUDA, both))
+    }
 
 
 def _producer(node: ir.Node, position: int = 0) -> ir.Node | None:

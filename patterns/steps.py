@@ -145,7 +145,8 @@ def _reading(value: ir.Value, position: int, op: table.Op, opset: int, facts: Fa
         raise UnsupportedError(f"the type of its input {value.name!r} {what}")
     if len(facts.shape(value) or ()) > MAX_RANK:
         raise UnsupportedError(f"its input {value.name!r} has more than {MAX_RANK} dimensions")
-    array, is_shape = facts.constant(value), position in op.shape_inputs
+    is_shape = position in op.shape_inputs
+    array = facts.constant(value) if is_shape or facts.size(value) == 1 else None
     is_scalar = array is not None and array.size == 1
     is_structural = is_shape or (is_scalar and position in op.structural)
     if array is not None and is_structural and _can_hold(literal := literal_of(array), opset):
