@@ -366,10 +366,11 @@ def test_a_plan_serves_only_its_own_shapes_and_bounds(runner):
 
 
 def test_a_run_of_too_many_launches_to_remember(runner):
-    model = region(
-        't = Pad<mode = "wrap">(x, pads)  y = Neg(t)', "x", opset=19, pads=[0, 90, 9, 90]
-    )
-    check(runner, model, [(2, 3)], [(2, 3)])
+    """Against NumPy, because ONNX Runtime 1.24 cannot wrap a tensor more than once."""
+    body = 't = Pad<mode = "wrap">(x, pads)  y = Neg(t)'
+    model, x = region(body, "x", opset=19, pads=[0, 90, 9, 90]), normal(2, 3)
+    outputs, _ = runner.profile(as_one_region(model), {"x": x}, {"x": x}, twice=True)
+    np.testing.assert_array_equal(outputs, [[-np.pad(x, [(0, 9), (90, 90)], "wrap")]] * 2)
 
 
 def test_a_failed_run_leaves_no_plan(runner):
