@@ -183,16 +183,18 @@ def test_an_old_processor_gets_its_own_kernels_or_an_error(compiled, tmp_path):
     """
     libraries = [
         compiled(fused),
-        compiled(fused, cpu="x86-64-v2"),
         compiled(fused, cpu="x86-64-v3"),
+        compiled(fused, cpu="x86-64-v4"),
     ]
-    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]
+    # NumPy crashes on anything older where OPENBLAS_CORETYPE names Haswell. So `.ci/run` plays a
+    # processor without AVX to the C sample.
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", script]
 
     lines = subprocess.check_output([*command, tmp_path / "model.onnx", *libraries], text=True)
 
     *results, refusal = lines.splitlines()
     assert results == ["3.0", "3.0"]
-    assert "needs a processor with x86-64-v3" in refusal
+    assert "needs a processor with x86-64-v4" in refusal
 
 
 @on_x86
