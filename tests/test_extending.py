@@ -265,8 +265,11 @@ def test_a_sample_runs_as_a_script(name, capsys):
     assert "The models agree" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["new_activation", "own_kernel"])
-def test_the_commands_load_a_plugin(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "outcome"),
+    [("new_activation", "SerfAdd"), ("own_kernel", "a call of AddTanhAdd takes its place")],
+)
+def test_the_commands_load_a_plugin(name, outcome, tmp_path):
     model, fused = str(tmp_path / "m.onnx"), str(tmp_path / "m.fused.onnx")
     onnx.save(sample(name)[0], model)
 
@@ -278,6 +281,8 @@ def test_the_commands_load_a_plugin(name, tmp_path):
     assert ("custom_ops" in command("optimize", model)["run"]) == (name == "own_kernel")
     assert command("verify", model, fused)["ok"]
     assert command("bench", model, "--seconds", "0")
+    _, *rest = command("explain", model)["verdicts"][::2]
+    assert {verdict["region"] or verdict["reason"] for verdict in rest} == {outcome}
 
 
 def test_a_fused_formula_gets_kernels_in_a_process_that_never_saw_it(tmp_path):

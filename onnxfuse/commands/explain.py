@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from onnxfuse.commands.run_options import Json, Keep, Only, Skip, split_names
+from onnxfuse.commands.run_options import Json, Keep, Only, Plugin, Skip, split_names
 from onnxfuse.errors import InputError, printable
 
 
@@ -27,15 +27,24 @@ def explain(
     only: Only = None,
     skip: Skip = None,
     keep: Keep = None,
+    plugin: Plugin = None,
     as_json: Json = False,
 ) -> None:
     """Say why nodes are, or are not, fused on each provider."""
     if source and node is None:
         raise InputError("--source needs a node, a value or a region")
+    from onnxfuse import plugins
     from onnxfuse.inspecting import explaining
 
+    own = plugins.load(plugin or ())
     explanation = explaining.explain(
-        model, node, only=split_names(only), skip=split_names(skip), keep=keep or ()
+        model,
+        node,
+        only=split_names(only),
+        skip=split_names(skip),
+        keep=keep or (),
+        patterns=own.patterns,
+        custom_ops=own.custom_ops,
     )
     if source:
         typer.echo(explanation.source(source))

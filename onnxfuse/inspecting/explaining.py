@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,9 +17,11 @@ from onnxfuse.inspecting import unfusing
 from onnxfuse.inspecting.flattening import Bodies
 from onnxfuse.inspecting.formulas import formula
 from onnxfuse.optimizing import pipeline
+from onnxfuse.optimizing.own_ops import OwnOp
 from onnxfuse.optimizing.report import Refusal
 from onnxfuse.patterns.biases import UNBIASED
 from onnxfuse.patterns.editing import editable_roots, graphs_within
+from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.summaries import Summary, Table
 
 _NO_KERNEL = "onnxfuse has no kernel for this op, so ONNX Runtime runs it"
@@ -114,15 +116,26 @@ def explain(
     only: Collection[str] = (),
     skip: Collection[str] = (),
     keep: Collection[str] = (),
+    patterns: Sequence[NamedPattern] = (),
+    custom_ops: Sequence[OwnOp] = (),
 ) -> Explanation:
     """What `optimize` does with a model's nodes, or has done if it is fused.
 
-    `node` is the name of an original or fused node, of a value, or of a region.
+    `node` is the name of an original or fused node, of a value, or of a region. The other
+    arguments are `optimize`'s.
     """
     given, original = loading.load(model), unfusing.unfuse(model)
     was_fused = pipeline.is_fused(given)
     stages = ["cleanup"] if was_fused else []
-    result = pipeline.optimize(original, only=only, skip=[*skip, *stages], keep=keep, check=False)
+    result = pipeline.optimize(
+        original,
+        only=only,
+        skip=[*skip, *stages],
+        keep=keep,
+        patterns=patterns,
+        custom_ops=custom_ops,
+        check=False,
+    )
     regions = _Regions(given if was_fused else result.model)
     verdicts = list(_verdicts(original, regions, result.report.refusals))
     if node is not None:

@@ -144,7 +144,7 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
         _drop_wrong(plan, findings, report)
         if plan.editor.root in own:
             report.refusals += [
-                _named(refusal) for refusal in plan.refusals if refusal.node.outputs
+                Refusal.of(r.node, r.provider, r.reason) for r in plan.refusals if r.node.outputs
             ]
     with progress.stage("Rewriting"):
         rewriter = rewriting.Rewriter(model, wrapped)
@@ -168,12 +168,6 @@ def _simplify(model: ir.Model, choices: Choices, report: Report) -> tuple[Facts,
         return facts, []
     with progress.stage("Finding attention"):
         return facts, attention.fuse_attention(model, facts, keep=choices.keep)
-
-
-def _named(refusal: planning.Refusal) -> Refusal:
-    node = refusal.node
-    output = node.outputs[0].name or ""
-    return Refusal(node.name or "", node.op_type, output, refusal.provider, refusal.reason)
 
 
 def _drop_wrong(plan: GraphPlan, findings: Findings, report: Report) -> None:

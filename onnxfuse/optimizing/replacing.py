@@ -47,19 +47,17 @@ def replace_matches(
             for found in candidates(editor, patterns):
                 problem = found.obstacle or (_problem(found, editor, verdicts) if check else None)
                 if problem is None:
+                    reason = f"a call of {found.pattern.op.name} takes its place"
+                    report.refusals += _refusals(found.nodes, reason)
                     replace(editor, found)
                     counts[found.pattern] += 1
                     nodes[found.pattern] += len(found.nodes)
                     continue
-                last, reason = (
-                    found.nodes[-1],
-                    f"it does not become {found.pattern.op.name}: {problem}",
-                )
-                place = last.name or "", last.op_type, last.outputs[0].name or ""
-                report.refusals += [Refusal(*place, provider, reason) for provider in (CPU, CUDA)]
+                reason = f"it does not become {found.pattern.op.name}: {problem}"
+                report.refusals += _refusals(found.nodes[-1:], reason)
                 if (kind := (found.pattern, found.obstacle is None)) not in warned:
                     warned.add(kind)
-                    where = f"{found.pattern.name} matches at {place[2]!r}"
+                    where = f"{found.pattern.name} matches at {found.nodes[-1].outputs[0].name!r}"
                     warnings.warn(printable(f"{where}, but {reason}"), stacklevel=4)
     for pattern, count in counts.items():
         serves, size = tuple(sorted(pattern.op.functions)), nodes[pattern] // count
@@ -69,6 +67,10 @@ def replace_matches(
         report.regions.append(row)
     others = [pattern for pattern in choices.patterns if not isinstance(pattern, Replacement)]
     return dataclasses.replace(choices, patterns=others)
+
+
+def _refusals(nodes: Sequence[ir.Node], reason: str) -> list[Refusal]:
+    return [Refusal.of(node, provider, reason) for node in nodes for provider in (CPU, CUDA)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import onnx_ir as ir
+
 from onnxfuse.summaries import Summary, Table
 
 _MOST_ROWS = 12
@@ -41,6 +43,11 @@ class Refusal:
     output: str
     provider: str
     reason: str
+
+    @classmethod
+    def of(cls, node: ir.Node, provider: str, reason: str) -> Refusal:
+        """Names the node, which need not outlive the report."""
+        return cls(node.name or "", node.op_type, node.outputs[0].name or "", provider, reason)
 
 
 @dataclass(repr=False)
