@@ -4,8 +4,9 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+from direct import body_of, compiled
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-from support import as_one_region, normal, parse, truth
+from support import as_one_region, assert_close, normal, parse, truth
 
 from onnxfuse.custom_ops.native.machine import Processor, this_processor
 from onnxfuse.custom_ops.target import Target
@@ -403,6 +404,18 @@ def test_small_transposes_and_short_rows_are_copied_exactly(cpu, dtype):
     shapes = [(2, rows, length) for rows in (2, 4, 7, 9, 70) for length in (*range(1, 10), 17)]
     cases = [[(normal(*shape) * 30).astype(kind)] for shape in shapes]
     check(cpu, region(body, "x", "y, j", dtype), *cases)
+
+
+@pytest.mark.parametrize("last", ["Neg", "Softmax"])
+def test_rows_of_every_length_may_be_overwritten(cpu, last):
+    """A row's last vector overlaps the one before, whose results are then in its inputs' place."""
+    model = region(f"t = Add(x, b)  y = {last}(t)", "x, b")
+    kernel = compiled(body_of(model), cpu.target)
+    for length in (*range(1, 131), 2049, 16385):
+        x, b = normal(3, length), normal(length)
+        expected = truth(model, {"x": x, "b": b})
+        kernel([(array.ctypes.data, array) for array in (x, b, x)])
+        assert_close([x], expected)
 
 
 @pytest.mark.parametrize("length", [2, 5, 15, 31, 100])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnxfuse.custom_ops.body import CPU
@@ -80,7 +80,22 @@ class _Column:
     place: str
     """Its index in a port that is contiguous."""
     is_whole: str
-    remaining: str
+
+
+@dataclass(frozen=True)
+class _Tail:
+    """The last vector of each row, if whole ones do not fill it.
+
+    It ends where the row ends. Masked accesses are slow, and one that reaches into the next row
+    makes that row wait, so only a row that is shorter than a vector has them.
+    """
+
+    exists: str
+    overlaps: str
+    """Whether it starts with the last elements of the vector before it."""
+    start: str
+    mask: str
+    """The lanes that no other vector has, with their type."""
 
 
 class _Writer:
@@ -101,6 +116,7 @@ class _Writer:
         """Whether each lane holds a row of its own. See `Tiling.spread`."""
         shift = f"select i1 {self.is_abreast}, i64 %spread, i64 0"
         self.shift = self.out.let(shift) if kernel.reductions else "0"
+        self.tail = self.find_tail()
 
         for expr in kernel.invariants(kernel.results, Level.LAUNCH):
             if expr.primitive in ("scalar", "uniform"):
@@ -138,6 +154,7 @@ class _Writer:
                 self.rows[port] = start, mask
             for load in loads:
                 self.spread_if_repeated(load)
+            self.load_tails(loads)
             for stage in self.stages:
                 self.stage(stage)
 
@@ -227,11 +244,11 @@ class _Writer:
         with self.out.count(start, stop, self.vectors.lanes) as index:
             remaining = let(f"sub nsw i64 {stop}, {index}")
             is_whole = let(f"icmp sge i64 {remaining}, {self.vectors.lanes}")
-            yield _Column(index, let(f"shl i64 {index}, {self.shift}"), is_whole, remaining)
+            yield _Column(index, let(f"shl i64 {index}, {self.shift}"), is_whole)
 
-    def address(self, port: int, dtype: DType, column: _Column) -> str:
+    def address(self, port: int, dtype: DType, place: str) -> str:
         row, mask = self.rows[port]
-        index = self.out.let(f"and i64 {column.place}, {mask}")
+        index = self.out.let(f"and i64 {place}, {mask}")
         return self.out.let(f"getelementptr {memory_type(dtype)}, ptr {row}, i64 {index}")
 
     def compute(self, stage: Stage, column: _Column) -> dict[Expr, str]:
@@ -258,37 +275,59 @@ class _Writer:
         return self.vectors.of(memory_type(expr.dtype))
 
     def load(self, loads: Sequence[Expr], column: _Column) -> dict[Expr, str]:
-        """Reads some ports. Only loads and stores are different in a row's last vector."""
+        """Reads some ports."""
         out = self.out
-        places = {load: self.address(port_of(load), load.dtype, column) for load in loads}
+        places = {load: self.address(port_of(load), load.dtype, column.place) for load in loads}
         loaded = {load: out.variable(self.stored(load)) for load in loads}
-
-        def load_all(mask: str | None) -> None:
-            for load, place in places.items():
-                kind = self.stored(load)
-                operands = f"ptr {place}, i32 1, {mask}, {kind} zeroinitializer"
-                masked = f"call {kind} {self.masked('load', load.dtype)}({operands})"
-                read = out.let(masked if mask else f"load {kind}, ptr {place}, align 1")
-                out.do(f"store {kind} {read}, ptr {loaded[load]}")
-
         for load, place in places.items():
             self.prefetch(place, load.dtype)
-        self.whole_or_tail(column, load_all)
+        out.choose(
+            column.is_whole,
+            lambda: self.copy(places, loaded),
+            lambda: self.copy(self.tails, loaded),
+            is_likely=True,
+        )
         return {
             load: self.from_memory(out.let(f"load {self.stored(load)}, ptr {memory}"), load.dtype)
             for load, memory in loaded.items()
         }
 
-    def whole_or_tail(self, column: _Column, write: Callable[[str | None], None]) -> None:
-        """Writes code twice: without a mask, and with one, typed, for the end of a row."""
+    def copy(self, sources: dict[Expr, str], targets: dict[Expr, str], mask: str = "") -> None:
+        for load, target in targets.items():
+            kind, source = self.stored(load), sources[load]
+            operands = f"ptr {source}, i32 1, {mask}, {kind} zeroinitializer"
+            masked = f"call {kind} {self.masked('load', load.dtype)}({operands})"
+            read = self.out.let(masked if mask else f"load {kind}, ptr {source}, align 1")
+            self.out.do(f"store {kind} {read}, ptr {target}")
 
-        def tail() -> None:
-            count = self.vectors.splat("i32", self.out.let(f"trunc i64 {column.remaining} to i32"))
-            lanes = ", ".join(f"i32 {lane}" for lane in range(self.vectors.lanes))
-            mask = self.out.let(f"icmp slt {self.vectors.of('i32')} <{lanes}>, {count}")
-            write(f"{self.vectors.of('i1')} {mask}")
+    def load_tails(self, loads: Sequence[Expr]) -> None:
+        """Reads the row's tail before a store can overwrite any of it."""
+        out, tail = self.out, self.tail
+        self.tails = {load: out.variable(self.stored(load)) for load in loads}
 
-        self.out.choose(column.is_whole, lambda: write(None), tail, is_likely=True)
+        def load_all() -> None:
+            places = {load: self.address(port_of(load), load.dtype, tail.start) for load in loads}
+            out.choose(
+                tail.overlaps,
+                lambda: self.copy(places, self.tails),
+                lambda: self.copy(places, self.tails, tail.mask),
+            )
+
+        out.choose(tail.exists, load_all)
+
+    def find_tail(self) -> _Tail:
+        let, vectors = self.out.let, self.vectors
+        count = let(f"and i64 %length, {vectors.lanes - 1}")
+        overlaps = let(f"icmp sge i64 %length, {vectors.lanes}")
+        start, first = (
+            let(f"select i1 {overlaps}, i64 {let(f'sub i64 {a}, {b}')}, i64 0")
+            for a, b in (("%length", vectors.lanes), (vectors.lanes, count))
+        )
+        low, size = (vectors.splat("i32", let(f"trunc i64 {n} to i32")) for n in (first, count))
+        lanes = ", ".join(f"i32 {lane}" for lane in range(vectors.lanes))
+        counted = let(f"sub {vectors.of('i32')} <{lanes}>, {low}")
+        mask = let(f"icmp ult {vectors.of('i32')} {counted}, {size}")
+        return _Tail(let(f"icmp ne i64 {count}, 0"), overlaps, start, f"{vectors.of('i1')} {mask}")
 
     def masked(self, access: str, dtype: DType) -> str:
         scalar = {"float": "f32", "double": "f64"}.get(memory_type(dtype), memory_type(dtype))
@@ -310,24 +349,26 @@ class _Writer:
             self.out.choose(self.is_abreast, whole, one)
 
     def store_elements(self, column: _Column, names: dict[Expr, str]) -> None:
-        stores = [
-            (
-                result.dtype,
-                self.to_memory(names[result], result.dtype),
-                self.address(port, result.dtype, column),
+        out, tail = self.out, self.tail
+        vectors = [self.to_memory(names[result], result.dtype) for _, result in self.stores]
+
+        def store_all(place: str, mask: str = "") -> None:
+            for (port, result), vector in zip(self.stores, vectors, strict=True):
+                address = self.address(port, result.dtype, place)
+                operands = f"{self.stored(result)} {vector}, ptr {address}"
+                masked = (
+                    f"call void {self.masked('store', result.dtype)}({operands}, i32 1, {mask})"
+                )
+                out.do(masked if mask else f"store {operands}, align 1")
+
+        def store_tail() -> None:
+            out.choose(
+                tail.overlaps, lambda: store_all(tail.start), lambda: store_all("0", tail.mask)
             )
-            for port, result in self.stores
-        ]
 
-        def store_all(mask: str | None) -> None:
-            for dtype, vector, place in stores:
-                operands = f"{self.vectors.of(memory_type(dtype))} {vector}, ptr {place}"
-                masked = f"call void {self.masked('store', dtype)}({operands}, i32 1, {mask})"
-                self.out.do(masked if mask else f"store {operands}, align 1")
-
-        for dtype, _, place in stores:
-            self.prefetch(place, dtype)
-        self.whole_or_tail(column, store_all)
+        for port, result in self.stores:
+            self.prefetch(self.address(port, result.dtype, column.place), result.dtype)
+        out.choose(column.is_whole, lambda: store_all(column.place), store_tail, is_likely=True)
 
     def start(self, reduce: Expr) -> str:
         return self.vectors.primitive(constant(reduction_of(reduce).start, reduce.dtype), [])
@@ -353,7 +394,7 @@ class _Writer:
     def accumulate_elements(
         self, column: _Column, parts: dict[Expr, str], names: dict[Expr, str]
     ) -> None:
-        def add_all(mask: str | None) -> None:
+        def add_all(mask: str = "") -> None:
             for reduce, part in parts.items():
                 vector, kind = names[reduce.operands[0]], self.vectors.type(reduce.dtype)
                 if mask:
@@ -361,4 +402,4 @@ class _Writer:
                     vector = self.out.let(f"select {mask}, {kind} {vector}, {kind} {start}")
                 self.accumulate(reduce, part, vector)
 
-        self.whole_or_tail(column, add_all)
+        self.out.choose(column.is_whole, add_all, lambda: add_all(self.tail.mask), is_likely=True)
