@@ -401,7 +401,8 @@ def test_short_rows_side_by_side(cpu, dtype):
 def test_small_transposes_and_short_rows_are_copied_exactly(cpu, dtype):
     body = "t = Transpose<perm = [0, 2, 1]>(x)  y = Abs(t)  a = Abs(x)  j = Concat<axis = 2>(a, x)"
     kind = "float32" if dtype == "float" else dtype
-    shapes = [(2, rows, length) for rows in (2, 4, 7, 9, 70) for length in (*range(1, 10), 17)]
+    sides = (*range(1, 10), 17, 32, 70)
+    shapes = [(2, rows, length) for rows in sides for length in sides]
     cases = [[(normal(*shape) * 30).astype(kind)] for shape in shapes]
     check(cpu, region(body, "x", "y, j", dtype), *cases)
 

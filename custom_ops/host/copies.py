@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.native.language import libc, move, transpose
+from onnxfuse.custom_ops.native.language import libc, move, transpose, unweave, weave
 
 LONG_COPY = 6
 """Elements side by side, from which a call of memcpy is faster than a loop."""
@@ -28,6 +28,12 @@ def copy_plane(
     if rows > length if min(rows, length) < 8 else jumps:
         target_step, target_pitch, length, rows = target_pitch, target_step, rows, length
         source_step, source_pitch = source_pitch, source_step
+    joins = source_step == size == target_pitch and target_step == rows * size
+    if joins and weave(target, source, source_pitch, length, size, rows):
+        return
+    parts = target_step == size == source_pitch and source_step == rows * size
+    if parts and unweave(source, target, target_pitch, length, size, rows):
+        return
     if min(length, rows) >= 4 and 2 <= size <= 4:
         if target_step == size == source_pitch:
             transpose_plane(target, target_pitch, source, source_step, length, rows, size)

@@ -129,6 +129,19 @@ def transpose(to: int, to_pitch: int, source: int, source_pitch: int, size: int,
     raise NotImplementedError
 
 
+def weave(woven: int, rows: int, pitch: int, length: int, size: int, ways: int) -> bool:
+    """Writes the first element of each of `ways` rows, then the second of each, and so on.
+
+    Returns whether it did: it takes only a few rows, each at least a vector long.
+    """
+    raise NotImplementedError
+
+
+def unweave(woven: int, rows: int, pitch: int, length: int, size: int, ways: int) -> bool:
+    """The opposite of `weave`: writes the rows."""
+    raise NotImplementedError
+
+
 def exchange(word: list[int], value: int) -> int:
     """Replaces a word atomically, and returns what it held. Earlier writes go along with it."""
     raise NotImplementedError

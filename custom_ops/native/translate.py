@@ -7,11 +7,12 @@ import builtins
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from onnxfuse.custom_ops.native import moves
 from onnxfuse.custom_ops.native.assembly import Assembly, quoted
 from onnxfuse.custom_ops.native.language import WORD, fields, is_struct, item_kind, size_of
 
@@ -270,50 +271,6 @@ class _Function:
         arguments = ", ".join(f"i64 {self.value(node).name}" for node in nodes)
         return self.word(f"call i64 {target}({arguments})", kind)
 
-    def walk(self, count: int, start: str, step: str) -> Iterator[str]:
-        """Pointers, each from the last. Multiples of the step would not all fit in registers."""
-        yield (place := self.pointer(_Word(start)))
-        for _ in range(count - 1):
-            yield (place := self.out.let(f"getelementptr i8, ptr {place}, i64 {step}"))
-
-    def move(self, count: int, size: str, *places: str, widths: tuple[int, ...]) -> None:
-        def move_all() -> None:
-            sides = self.walk(count, *places[:2]), self.walk(count, *places[2:])
-            for target, source in zip(*sides, strict=True):
-                item = self.out.let(f"load i{widths[0] * 8}, ptr {source}, align 1")
-                self.out.do(f"store i{widths[0] * 8} {item}, ptr {target}, align 1")
-
-        if widths:
-            rest = functools.partial(self.move, count, size, *places, widths=widths[1:])
-            self.out.choose(self.out.let(f"icmp eq i64 {size}, {widths[0]}"), move_all, rest)
-
-    def transpose(self, side: int, size: int, *places: str) -> None:
-        let, kind, lanes = self.out.let, f"<{side} x i{size * 8}>", range(side)
-        targets, sources = (list(self.walk(side, *places[at : at + 2])) for at in (0, 2))
-        # No hardware prefetcher follows this many rows.
-        for row in sources + targets if side > 4 else ():
-            ahead = let(f"getelementptr i8, ptr {row}, i64 128")
-            self.out.do(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
-        rows = [let(f"load {kind}, ptr {row}, align 1") for row in sources]
-
-        def mixed(a: int, b: int, order: Iterable[int]) -> str:
-            mask = ", ".join(f"i32 {lane}" for lane in order)
-            return let(f"shufflevector {kind} {rows[a]}, {kind} {rows[b]}, <{side} x i32> <{mask}>")
-
-        # Interleaving within 16 bytes is one instruction everywhere. Rounds of it turn each block.
-        half = (block := min(side, 16 // size)) // 2
-        zipped = [n & -block | n % block // 2 | n % 2 * side for n in lanes]
-        for _ in range(half.bit_length()):
-            pairs = [(first := n & -block | n % block // 2, first + half) for n in lanes]
-            rows = [mixed(*pairs[n], (lane + n % 2 * half for lane in zipped)) for n in lanes]
-        if block < side:
-            lows = [n % block + n // block * side for n in lanes]
-            rows = [
-                mixed(n % block, n | block, (lane + (n & block) for lane in lows)) for n in lanes
-            ]
-        for vector, row in zip(rows, targets, strict=True):
-            self.out.do(f"store {kind} {vector}, ptr {row}, align 1")
-
     def intrinsic(self, name: str, nodes: list[ast.expr]) -> _Word:
         out = self.out
         match name, nodes:
@@ -351,11 +308,14 @@ class _Function:
                 return _Word("0")
             case "move", [*places, width, ast.Constant(int(count))]:
                 words = (self.value(node).name for node in (width, *places))
-                self.move(count, *words, widths=(4, 2, 8, 1))
+                moves.move(out, count, *words, widths=(4, 2, 8, 1))
                 return _Word("0")
             case "transpose", [*places, ast.Constant(int(size)), ast.Constant(int(side))]:
-                self.transpose(side, size, *(self.value(place).name for place in places))
+                moves.transpose(out, size, side, *(self.value(place).name for place in places))
                 return _Word("0")
+            case (("weave" | "unweave"), [*places, width, ways]):
+                words = (self.value(node).name for node in (width, ways, *places))
+                return _Word(moves.weave(out, name == "weave", *words))
             case "exchange", [word, operand]:
                 place, new = self.pointer(self.value(word)), self.value(operand).name
                 return self.word(f"atomicrmw xchg ptr {place}, i64 {new} acq_rel")
