@@ -90,6 +90,22 @@ class Kernel:
         pairs = enumerate(zip(self.results, self.per_row, strict=True), len(self.loads))
         return [(port, result) for port, (result, is_per_row) in pairs if is_per_row == per_row]
 
+    def copied_loads(self, result: Expr) -> list[int]:
+        """The ports that a result picks its elements from, or none if it computes anything."""
+        used = [expr for expr in in_order([result]) if expr.primitive != "uniform"]
+
+        def passes_on(expr: Expr) -> bool:
+            kinds = [operand.primitive == "uniform" for operand in expr.operands]
+            match expr.primitive:
+                case "load":
+                    return expr.dtype is result.dtype
+                case "cast":  # half precision, there and back
+                    return expr.dtype in (result.dtype, result.dtype.widened) and not any(kinds)
+            return expr.primitive == "where" and kinds == [True, False, False]
+
+        loads = [port_of(expr) for expr in used if expr.primitive == "load"]
+        return loads if all(map(passes_on, used)) else []
+
     def strands(self) -> list[list[int]]:
         """The numbers of the results, in groups that share no work. Result 0's comes last."""
         if self.reductions:

@@ -14,7 +14,7 @@ from onnxfuse.custom_ops.cuda.source import boxes_per_launch, cuda_lanes
 from onnxfuse.custom_ops.expr import Expr, in_order
 from onnxfuse.custom_ops.host import tables
 from onnxfuse.custom_ops.host.tables import NONE, Program, RuleKind
-from onnxfuse.custom_ops.lowering import SPACE, Lowered, Site, step_of
+from onnxfuse.custom_ops.lowering import SPACE, Destination, Lowered, Site, step_of
 from onnxfuse.custom_ops.native.data import Symbol
 from onnxfuse.custom_ops.native.machine import Processor
 from onnxfuse.custom_ops.tensors import ABSENT, Input, Shape
@@ -98,6 +98,10 @@ def _tables(lowered: Lowered) -> Program:
             window=lowered.windows.index(site) if site in lowered.windows else NONE,
         )
 
+    def outlet(destination: Destination, result: Expr, per_row: bool) -> tables.Store:
+        copies = sum(1 << load for load in kernel.copied_loads(result))
+        return tables.Store(space=numbers[destination.space], per_row=per_row, copies=copies)
+
     def parameter(tensor: tensors.Tensor) -> tables.Parameter:
         role = tensor.role if isinstance(tensor, Input) else None
         return tables.Parameter(
@@ -116,7 +120,6 @@ def _tables(lowered: Lowered) -> Program:
         port(len(lowered.inputs) + d.output, d.site, 1 << 32 + s)
         for s, d in enumerate(destinations)
     ]
-    spaces = zip(destinations, kernel.per_row, strict=True)
     return Program(
         parameters=[parameter(tensor) for tensor in parameters],
         input_count=len(lowered.inputs),
@@ -125,9 +128,7 @@ def _tables(lowered: Lowered) -> Program:
         **counted("site", [step(site) for site in in_order(users)]),
         ports=loads + stores,
         load_count=len(loads),
-        **counted(
-            "store", [tables.Store(space=numbers[d.space], per_row=row) for d, row in spaces]
-        ),
+        **counted("store", list(map(outlet, destinations, kernel.results, kernel.per_row))),
         **counted("sum", [numbers[shape] for shape in lowered.sums]),
         reduction_count=len(kernel.reductions),
         stage_count=len(kernel.stages(keep=False, reload=True)),

@@ -407,6 +407,34 @@ def test_small_transposes_and_short_rows_are_copied_exactly(cpu, dtype):
     check(cpu, region(body, "x", "y, j", dtype), *cases)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float", "int64"])
+def test_a_region_that_only_moves_elements(runner, dtype):
+    """A key-value cache grows, and its heads are repeated. The padding is no copy."""
+    body = """c = Concat<axis = 1>(past, x)  u = Unsqueeze(c, first)  e = Expand(u, twice)
+        t = Transpose<perm = [0, 1, 3, 2]>(e)  y = Pad(t, pads)"""
+    constants = {"first": [0], "twice": [2, 1, 1, 1], "pads": [0, 0, 0, 1, 0, 0, 1, 0]}
+    model = region(body, "past, x", "c, e, y", dtype, **constants)
+    kind = "float32" if dtype == "float" else dtype
+    cases = [
+        [(normal(3, rows, width) * 30).astype("i1").astype(kind) for rows in (old, new)]
+        for old, new in ((0, 3), (5, 1), (300, 40))
+        for width in (1, 3, 8, 70)
+    ]
+    check(runner, model, *cases)
+
+
+def test_a_choice_or_a_rounding_is_no_copy(cpu):
+    c, x, z = normal(9, 40, seed=2) > 0, normal(9, 40), normal(9, 40, seed=1)
+    join = "y = Concat<axis = 0>(t, z)"
+    for body, expected in {
+        "y = Where(c, x, z)": np.where(c, x, z),
+        f"h = Cast<to = 10>(x)  t = Cast<to = 1>(h)  {join}": np.vstack([x.astype("f2"), z]),
+        f"t = Cast<to = 1>(c)  {join}": np.vstack([c, z]),
+    }.items():
+        model = as_one_region(region(body, "bool[] c, x, z"))
+        np.testing.assert_array_equal(cpu.run(model, {"c": c, "x": x, "z": z}), [expected])
+
+
 @pytest.mark.parametrize("last", ["Neg", "Softmax"])
 def test_rows_of_every_length_may_be_overwritten(cpu, last):
     """A row's last vector overlaps the one before, whose results are then in its inputs' place."""

@@ -8,8 +8,9 @@ What differs between regions is data, a `tables.Program`.
     shapes    works out every shape, and checks it
     boxes     cuts the work into boxes in which every operand has plain strides
     plans     remembers both, for shapes that recur
+    ports     reads a finished box
     tiles     runs boxes on the CPU
-    copies    moves a tile to and from its buffer
+    copies    moves a tile from one layout to another
     launches  runs boxes on a GPU
     entry     picks what a shared library registers
     system    loads libraries, on each operating system

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import (
+from onnxfuse.custom_ops.host.ports import (
     box_at,
     is_per_row,
     ports_of,

@@ -5,7 +5,8 @@ A run takes a plan out of its slot and puts it back when done, so no two threads
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import box_at, box_size, execute, ports_of
+from onnxfuse.custom_ops.host.boxes import execute
+from onnxfuse.custom_ops.host.ports import box_at, box_size, ports_of
 from onnxfuse.custom_ops.host.shapes import apply, fail, work_out
 from onnxfuse.custom_ops.host.tables import MAX_RANK, NONE, RuleKind, Run, Tensor
 from onnxfuse.custom_ops.native.language import (

@@ -98,6 +98,8 @@ class Store(Struct):
 
     space: int
     per_row: bool
+    copies: int
+    """If it only passes elements on, a bit for each load that they may come from."""
 
 
 class Parameter(Struct):

@@ -6,15 +6,16 @@ neither is staged: copied through a buffer that stays in the cache.
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.boxes import (
+from onnxfuse.custom_ops.host.copies import copy_plane
+from onnxfuse.custom_ops.host.ports import (
     box_at,
+    copied_load,
     is_dense,
     is_per_row,
     ports_of,
     prepare_transpose,
     swap_loops,
 )
-from onnxfuse.custom_ops.host.copies import copy_plane
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.tables import NONE, Box, Program, Run
 from onnxfuse.custom_ops.native.language import (
@@ -63,6 +64,8 @@ class Tiling(Struct):
 
     box: Box
     span: int
+    is_copy: bool
+    """Whether the box only moves elements, and so needs neither the kernel nor buffers."""
     is_flat: bool
     """Whether rows are so short that a kernel takes a whole tile as one."""
     is_abreast: bool
@@ -112,7 +115,9 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
     lanes, is_elementwise = program.cpu_lanes, box.row_rank == 0
     is_transposed = is_elementwise and prepare_transpose(program, box)
     span, length = max(box.row_rank, 1), box.extent[0] if is_elementwise else box.length
-    tiling.is_flat = is_elementwise and box.rank > 1 and length < 2 * lanes and length % lanes != 0
+    tiling.is_copy = is_elementwise and only_copies(program, box)
+    is_short = box.rank > 1 and length < 2 * lanes and length % lanes != 0
+    tiling.is_flat = is_elementwise and is_short and not tiling.is_copy
     while tiling.is_flat and span < box.rank - 1 and length * box.extent[span] <= STAGED_TILE // 4:
         length *= box.extent[span]
         span += 1
@@ -147,6 +152,16 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
     tiling.count = tiling.across * tiling.down
     for loop in range(span + 1, box.rank):
         tiling.count *= box.extent[loop]
+
+
+def only_copies(program: Program, box: Box) -> bool:
+    """Whether each store in a box is a copy, and not of one element along the inner loop."""
+    for store in range(program.store_count):
+        if ports_of(box)[program.load_count + store].address:
+            load = copied_load(program, box, store)
+            if load == NONE or not ports_of(box)[load].stride[0]:
+                return False
+    return True
 
 
 def abreast(program: Program, tiling: Tiling) -> int:
@@ -196,7 +211,7 @@ def run_tiles(run: Run, tiling: Tiling, first: int, last: int) -> None:
     for number in range(port_count):
         port, size, stream = ports_of(box)[number], program.ports[number].size, streams[number]
         stream.address, stream.row_stride, stream.mask, buffers[number] = unused, 0, 0, -1
-        if is_staged(program, tiling, number):
+        if not tiling.is_copy and is_staged(program, tiling, number):
             buffers[number] = needed
             needed += (tiling.rows * tiling.run * size + 63) & -64
             stream.mask = -1
@@ -242,6 +257,9 @@ def run_tile(
         for number in range(port_count):
             addresses[number] += tile % box.extent[loop] * ports[number].stride[loop]
         tile //= box.extent[loop]
+    if tiling.is_copy:
+        copy_tile(program, box, addresses, length, rows)
+        return
     is_whole, group = rows == tiling.rows and length == tiling.run, abreast(program, tiling)
     pitch = group if tiling.is_abreast else length
     for number in range(port_count):
@@ -261,6 +279,17 @@ def run_tile(
         if buffers[number]:
             width = 1 if is_per_row(program, number) else length
             stage(program, tiling, number, addresses[number], buffers[number], width, rows)
+
+
+def copy_tile(program: Program, box: Box, addresses: list[int], length: int, rows: int) -> None:
+    """Copies a tile of each store straight from its load."""
+    for store in range(program.store_count):
+        there, here = program.load_count + store, copied_load(program, box, store)
+        if ports_of(box)[there].address:
+            to, of = ports_of(box)[there].stride, ports_of(box)[here].stride
+            target, source, size = addresses[there], addresses[here], program.ports[here].size
+            to_pitch, of_pitch = to[1] if rows > 1 else 0, of[1] if rows > 1 else 0
+            copy_plane(target, to[0], to_pitch, source, of[0], of_pitch, length, rows, size)
 
 
 def stage(
