@@ -282,6 +282,17 @@ def test_reductions(runner, op):
     check(runner, model, *shapes)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("double", "f8")])
+def test_an_extreme_sees_nan_and_the_sign_of_zero_anywhere_in_a_row(runner, name, dtype):
+    body = "y = ReduceMax(x, last)  n = Neg(x)  least = ReduceMin(n, last)"
+    model = as_one_region(region(body, "x", "y, least", name, last=[-1]))
+    for length in (5, 70):
+        for special, rest in ((np.nan, np.inf), (0.0, -0.0)):
+            x = np.where(np.eye(length), special, rest).astype(dtype)
+            most, least = runner.run(model, {"x": x})
+            assert {str(value) for value in (*most.flat, *(-least).flat)} == {str(special)}
+
+
 def test_a_sum_counts_a_broadcast_element_once(runner):
     model = region(
         "t = Add(x, w) \n r = ReduceSum(x, axes) \n y = Mul(t, r)", "x, w", axes=ints(-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.native.language import libc, move, transpose, unweave, weave
+from onnxfuse.custom_ops.native.language import WORD, libc, move, transpose, unweave, weave
 
 LONG_COPY = 6
 """Elements side by side, from which a call of memcpy is faster than a loop."""
@@ -20,9 +20,13 @@ def copy_plane(
     size: int,
 ) -> None:
     """Copies rows of elements. The inner loop is the one that is not tiny and jumps least."""
-    if target_step == size == source_step and length >= LONG_COPY:
+    is_dense, row_size = target_step == size == source_step, length * size
+    if is_dense and length > 1 and row_size <= WORD and not row_size & row_size - 1:
+        copy_plane(target, target_pitch, 0, source, source_pitch, 0, rows, 1, row_size)
+        return
+    if is_dense and length >= LONG_COPY:
         for row in range(rows):
-            libc("memcpy", target + row * target_pitch, source + row * source_pitch, length * size)
+            libc("memcpy", target + row * target_pitch, source + row * source_pitch, row_size)
         return
     jumps = max(abs(target_step), abs(source_step)) > max(abs(target_pitch), abs(source_pitch))
     if rows > length if min(rows, length) < 8 else jumps:

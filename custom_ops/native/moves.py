@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnxfuse.custom_ops.native.assembly import Assembly
 
 WOVEN_BYTES = 32
-MOST_WAYS = {1: 4, 2: 4, 4: 7}
-"""By an element's size. More rows of small elements are rare, and slow to compile."""
+MOST_WAYS = {1: 4, 2: 7, 4: 7}
+"""By an element's size. More rows of bytes are rare, and slow to compile."""
 
 
 def move(out: Assembly, count: int, size: str, *places: str, widths: tuple[int, ...]) -> None:

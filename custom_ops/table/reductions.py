@@ -9,7 +9,7 @@ from functools import partial
 
 from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.dtypes import DType
-from onnxfuse.custom_ops.expr import Expr, fma, function, maximum, minimum, sqrt, where
+from onnxfuse.custom_ops.expr import Expr, bitcast, fma, function, sqrt, where
 from onnxfuse.custom_ops.host.tables import RuleKind
 from onnxfuse.custom_ops.table.definition import REDUCTIONS, op
 from onnxfuse.custom_ops.tensors import (
@@ -28,7 +28,16 @@ from onnxfuse.custom_ops.tensors import (
 )
 
 reduction = partial(op, table=REDUCTIONS)
-MAX, MIN = Reduction(-math.inf, maximum), Reduction(math.inf, minimum)
+
+
+def _least(a: Expr, b: Expr) -> Expr:
+    """A minimum that keeps NaN. Each half is one instruction, and one of them gives the NaN."""
+    bits = DType[f"uint{a.dtype.bits}"]
+    either = bitcast(where(a < b, a, b), bits) | bitcast(where(b < a, b, a), bits)
+    return bitcast(either, a.dtype)
+
+
+MIN = Reduction(math.inf, _least)
 # For softmax, where a NaN reaches the result through the sum anyway.
 MAX_OF_NUMBERS = Reduction(-math.inf, lambda a, b: where(a < b, b, a))
 
@@ -43,6 +52,14 @@ def _sum(x: Tensor, rows: Shape) -> Tensor:
 
 def _mean(x: Tensor, rows: Shape) -> Tensor:
     return Reduced(x.dtype, rows, SUM, x, is_mean=True)
+
+
+def _min(x: Tensor, rows: Shape) -> Tensor:
+    return Reduced(x.dtype, rows, MIN, x)
+
+
+def _negated(x: Tensor) -> Tensor:
+    return apply(operator.neg, x)
 
 
 def _squares(x: Tensor) -> Tensor:
@@ -72,8 +89,8 @@ def _declare_reduce(name: str, reduce: Callable[[Tensor, Shape], Tensor]) -> Non
 
 _declare_reduce("ReduceSum", _sum)
 _declare_reduce("ReduceMean", _mean)
-_declare_reduce("ReduceMax", lambda x, rows: Reduced(x.dtype, rows, MAX, x))
-_declare_reduce("ReduceMin", lambda x, rows: Reduced(x.dtype, rows, MIN, x))
+_declare_reduce("ReduceMax", lambda x, rows: _negated(_min(_negated(x), rows)))
+_declare_reduce("ReduceMin", _min)
 _declare_reduce("ReduceSumSquare", lambda x, rows: _sum(_squares(x), rows))
 _declare_reduce("ReduceL1", lambda x, rows: _sum(apply(abs, x), rows))
 _declare_reduce("ReduceL2", lambda x, rows: apply(sqrt, _sum(_squares(x), rows)))
