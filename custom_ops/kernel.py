@@ -95,13 +95,15 @@ class Kernel:
         used = [expr for expr in in_order([result]) if expr.primitive != "uniform"]
 
         def passes_on(expr: Expr) -> bool:
-            kinds = [operand.primitive == "uniform" for operand in expr.operands]
+            are_uniform = [operand.primitive == "uniform" for operand in expr.operands]
             match expr.primitive:
                 case "load":
                     return expr.dtype is result.dtype
                 case "cast":  # half precision, there and back
-                    return expr.dtype in (result.dtype, result.dtype.widened) and not any(kinds)
-            return expr.primitive == "where" and kinds == [True, False, False]
+                    return expr.dtype in (result.dtype, result.dtype.widened) and not any(
+                        are_uniform
+                    )
+            return expr.primitive == "where" and are_uniform == [True, False, False]
 
         loads = [port_of(expr) for expr in used if expr.primitive == "load"]
         return loads if all(map(passes_on, used)) else []

@@ -157,6 +157,8 @@ def test_an_op_that_disagrees_replaces_nothing(cpu, function, message):
 
     assert any("Wrong" in refusal.reason for refusal in result.report.refusals)
     cpu.check(model, result.model_proto, N=3)
+    with pytest.warns(UserWarning, match="does not become Wrong"):
+        assert "takes its place" not in str(onnxfuse.explain(model, patterns=[own]))
 
 
 @pytest.mark.parametrize(

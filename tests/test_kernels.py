@@ -434,6 +434,15 @@ def test_a_region_that_only_moves_elements(runner, dtype):
     check(runner, model, *cases)
 
 
+def test_a_copy_overwrites_an_input_last(cpu):
+    kernel = compiled(
+        body_of(region("y = Identity(b)  z = Identity(a)", "a, b", "y, z")), cpu.target
+    )
+    a, b, z = np.zeros(40, "f4"), np.ones(40, "f4"), np.empty(40, "f4")
+    kernel([(array.ctypes.data, array) for array in (a, b, a, z)])
+    assert (set(a), set(z)) == ({1}, {0})
+
+
 def test_a_choice_or_a_rounding_is_no_copy(cpu):
     c, x, z = normal(9, 40, seed=2) > 0, normal(9, 40), normal(9, 40, seed=1)
     join = "y = Concat<axis = 0>(t, z)"

@@ -284,7 +284,7 @@ class _Writer:
         out.choose(
             column.is_whole,
             lambda: self.copy(places, loaded),
-            lambda: self.copy(self.tails, loaded),
+            lambda: self.copy(self.tail_loads, loaded),
             is_likely=True,
         )
         return {
@@ -303,14 +303,14 @@ class _Writer:
     def load_tails(self, loads: Sequence[Expr]) -> None:
         """Reads the row's tail before a store can overwrite any of it."""
         out, tail = self.out, self.tail
-        self.tails = {load: out.variable(self.stored(load)) for load in loads}
+        self.tail_loads = {load: out.variable(self.stored(load)) for load in loads}
 
         def load_all() -> None:
             places = {load: self.address(port_of(load), load.dtype, tail.start) for load in loads}
             out.choose(
                 tail.overlaps,
-                lambda: self.copy(places, self.tails),
-                lambda: self.copy(places, self.tails, tail.mask),
+                lambda: self.copy(places, self.tail_loads),
+                lambda: self.copy(places, self.tail_loads, tail.mask),
             )
 
         out.choose(tail.exists, load_all)
@@ -319,10 +319,8 @@ class _Writer:
         let, vectors = self.out.let, self.vectors
         count = let(f"and i64 %length, {vectors.lanes - 1}")
         overlaps = let(f"icmp sge i64 %length, {vectors.lanes}")
-        start, first = (
-            let(f"select i1 {overlaps}, i64 {let(f'sub i64 {a}, {b}')}, i64 0")
-            for a, b in (("%length", vectors.lanes), (vectors.lanes, count))
-        )
+        start = let(f"select i1 {overlaps}, i64 {let(f'sub i64 %length, {vectors.lanes}')}, i64 0")
+        first = let(f"select i1 {overlaps}, i64 {let(f'sub i64 {vectors.lanes}, {count}')}, i64 0")
         low, size = (vectors.splat("i32", let(f"trunc i64 {n} to i32")) for n in (first, count))
         lanes = ", ".join(f"i32 {lane}" for lane in range(vectors.lanes))
         counted = let(f"sub {vectors.of('i32')} <{lanes}>, {low}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.native.language import WORD, libc, move, transpose, unweave, weave
+from onnxfuse.custom_ops.native.language import libc, move, transpose, unweave, weave
 
 LONG_COPY = 6
 """Elements side by side, from which a call of memcpy is faster than a loop."""
@@ -21,7 +21,8 @@ def copy_plane(
 ) -> None:
     """Copies rows of elements. The inner loop is the one that is not tiny and jumps least."""
     is_dense, row_size = target_step == size == source_step, length * size
-    if is_dense and length > 1 and row_size <= WORD and not row_size & row_size - 1:
+    if is_dense and length > 1 and (row_size == 2 or row_size == 4 or row_size == 8):
+        # Each row is moved as one element.
         copy_plane(target, target_pitch, 0, source, source_pitch, 0, rows, 1, row_size)
         return
     if is_dense and length >= LONG_COPY:

@@ -65,7 +65,7 @@ class Tiling(Struct):
     box: Box
     span: int
     is_copy: bool
-    """Whether the box only moves elements, and so needs neither the kernel nor buffers."""
+    """Whether the box only moves elements. It then has the same tiles, but no kernel or buffers."""
     is_flat: bool
     """Whether rows are so short that a kernel takes a whole tile as one."""
     is_abreast: bool
@@ -155,7 +155,7 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
 
 
 def only_copies(program: Program, box: Box) -> bool:
-    """Whether each store in a box is a copy, and not of one element along the inner loop."""
+    """Whether each store in a box is a copy. The kernel is faster at repeating one element."""
     for store in range(program.store_count):
         if ports_of(box)[program.load_count + store].address:
             load = copied_load(program, box, store)
@@ -282,14 +282,24 @@ def run_tile(
 
 
 def copy_tile(program: Program, box: Box, addresses: list[int], length: int, rows: int) -> None:
-    """Copies a tile of each store straight from its load."""
-    for store in range(program.store_count):
-        there, here = program.load_count + store, copied_load(program, box, store)
-        if ports_of(box)[there].address:
-            to, of = ports_of(box)[there].stride, ports_of(box)[here].stride
-            target, source, size = addresses[there], addresses[here], program.ports[here].size
-            to_pitch, of_pitch = to[1] if rows > 1 else 0, of[1] if rows > 1 else 0
-            copy_plane(target, to[0], to_pitch, source, of[0], of_pitch, length, rows, size)
+    """Copies a tile of each store from its load. Store 0 goes last: it may overwrite an input."""
+    ports = ports_of(box)
+    for store in range(program.load_count + program.store_count - 1, program.load_count - 1, -1):
+        if not ports[store].address:
+            continue
+        load = copied_load(program, box, store - program.load_count)
+        if addresses[store] != addresses[load]:  # otherwise it is in place already
+            copy_plane(
+                addresses[store],
+                ports[store].stride[0],
+                ports[store].stride[1] if rows > 1 else 0,
+                addresses[load],
+                ports[load].stride[0],
+                ports[load].stride[1] if rows > 1 else 0,
+                length,
+                rows,
+                program.ports[load].size,
+            )
 
 
 def stage(

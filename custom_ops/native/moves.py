@@ -52,11 +52,12 @@ def transpose(out: Assembly, size: int, side: int, *places: str) -> None:
         out.do(f"store {kind} {vector}, ptr {row}, align 1")
 
 
-def weave(out: Assembly, is_joining: bool, size: str, ways: str, *words: str) -> str:
+def weave(out: Assembly, is_joining: bool, *arguments: str) -> str:
     """`language.weave` or `language.unweave`. Returns its result, as a word."""
-    done = "0"
+    woven, rows, pitch, length, size, ways = arguments
+    done, words = "0", (woven, rows, pitch, length)
     for width, most in MOST_WAYS.items():
-        is_long = out.let(f"icmp sge i64 {words[-1]}, {WOVEN_BYTES // width}")
+        is_long = out.let(f"icmp sge i64 {length}, {WOVEN_BYTES // width}")
         fits = out.let(f"and i1 {is_long}, {out.let(f'icmp eq i64 {size}, {width}')}")
         for count in range(2, most + 1):
             is_it = out.let(f"and i1 {fits}, {out.let(f'icmp eq i64 {ways}, {count}')}")

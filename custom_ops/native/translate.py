@@ -313,8 +313,8 @@ class _Function:
             case "transpose", [*places, ast.Constant(int(size)), ast.Constant(int(side))]:
                 moves.transpose(out, size, side, *(self.value(place).name for place in places))
                 return _Word("0")
-            case (("weave" | "unweave"), [*places, width, ways]):
-                words = (self.value(node).name for node in (width, ways, *places))
+            case (("weave" | "unweave"), _):
+                words = (self.value(node).name for node in nodes)
                 return _Word(moves.weave(out, name == "weave", *words))
             case "exchange", [word, operand]:
                 place, new = self.pointer(self.value(word)), self.value(operand).name

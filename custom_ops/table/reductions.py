@@ -31,7 +31,10 @@ reduction = partial(op, table=REDUCTIONS)
 
 
 def _least(a: Expr, b: Expr) -> Expr:
-    """A minimum that keeps NaN. Each half is one instruction, and one of them gives the NaN."""
+    """A minimum from two of one instruction each, of which one keeps a NaN.
+
+    Of 0 and -0 it gives -0, so a maximum is the negated minimum of the negated elements.
+    """
     bits = DType[f"uint{a.dtype.bits}"]
     either = bitcast(where(a < b, a, b), bits) | bitcast(where(b < a, b, a), bits)
     return bitcast(either, a.dtype)

@@ -134,7 +134,7 @@ def explain(
         keep=keep,
         patterns=patterns,
         custom_ops=custom_ops,
-        check=False,
+        check=bool(patterns),  # a user's op takes a match's place only if it passes
     )
     regions = _Regions(given if was_fused else result.model)
     verdicts = list(_verdicts(original, regions, result.report.refusals))

@@ -36,7 +36,7 @@ class RegionReport:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why a node that onnxfuse has a kernel for is in no region, on one provider."""
+    """Why a node that has a kernel, or that a user's pattern matched, is in no region."""
 
     node: str
     op_type: str
