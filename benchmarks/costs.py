@@ -39,6 +39,7 @@ def lone_ops(rows: int) -> Iterator[tuple[str, Block]]:
         "PRelu": ("y = PRelu(x, b)", {"b": (64, 1)}),
         "Transpose": ("y = Transpose<perm=[1,0,2]>(x)", {}),
         "Transpose, last axis": ("y = Transpose<perm=[0,2,1]>(x)", {}),
+        "Transpose, shuffle": ("y = Transpose<perm=[0,3,1,4,2]>(x)", {"x": (rows, 2, 2, 16, 96)}),
         "Slice": ("y = Slice(x, zero, half, last)", {}),
         "Split": ("y, s = Split<axis=2, num_outputs=2>(x)", {}),
         "Concat": ("y = Concat<axis=2>(x, r)", {"r": x}),

@@ -14,7 +14,7 @@ import onnxfuse
 NODES = 20_000
 
 
-def main():
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         same, fused, unrelated = (Path(folder, name) for name in ("same", "fused", "unrelated"))
         onnx.save(Stack(seed=0).repeat(residual, NODES), same)

@@ -71,13 +71,14 @@ def main() -> None:
     if arguments.provider == "cuda":
         parser.error("this benchmark runs on the CPU")
     chains = [blocks.chain("", "Tanh", (1, *s)) for s in ((8, 4, 4), (64, 56, 56), (2048, 56, 56))]
-    models = {str(path): path for path in arguments.models} or {c.label: c.model() for c in chains}
+    models = {path.stem: path for path in arguments.models} or {c.label: c.model() for c in chains}
     headings = ("ONNX Runtime, ms", "Just in time, ms", "Library, ms", "Oldest CPU level, ms")
     others = ("Library's speed, just in time = 1", "Registering, ms", "Size, kB")
     harness.print_row("Model", *headings, *others, is_header=True)
     for name, model in models.items():
         with tempfile.TemporaryDirectory() as folder:
-            measure(name, model, Path(folder), arguments.threads, arguments.seconds)
+            source = harness.model_file(model, Path(folder)) if isinstance(model, Path) else model
+            measure(name, source, Path(folder), arguments.threads, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
-from onnxfuse.patterns.editing import attribute
+from onnxfuse.patterns.editing import attribute, is_op
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.steps import DTYPES, PICKS, Source, Step
 
@@ -42,6 +42,11 @@ class Machine:
     """Whether ONNX Runtime computes float16 ops in float32, with casts where the type must show."""
 
 
+SHUFFLE = "Transpose, shuffle"
+"""One after a Reshape, of five or more axes, that moves the last: a pixel shuffle. ONNX Runtime
+may cancel other transposes or fold them into a Conv, and runs most of them as fast as we do."""
+
+
 def _each(op_types: str, factor: float) -> dict[str, float]:
     return dict.fromkeys(op_types.split(), factor)
 
@@ -56,7 +61,8 @@ MACHINES = {
         | _each("Sin Cos PRelu", 6)
         | _each("Elu Atan", 3)
         | _each("Log Gelu HardSwish ReduceL2 InstanceNormalization GroupNormalization", 1.7)
-        | _each("Softmax LogSoftmax", 0.8),
+        | _each("Softmax LogSoftmax", 0.8)
+        | {SHUFFLE: 3},
         turned_rows=1,
         widens_float16=True,
     ),
@@ -130,7 +136,17 @@ class Costs:
         time = moved / machine.bytes_per_us + work * span / machine.instructions_per_us
         if self.provider == CUDA and op_type in CPU_ONLY:
             return HOST_TRIP + CPU_ONLY[op_type] * time
-        return machine.launch + time * machine.slowness.get(op_type, 1)
+        return machine.launch + time * machine.slowness.get(self._kind(step), 1)
+
+    def _kind(self, step: Step) -> str:
+        """A step's key in `Machine.slowness`."""
+        if step.node.op_type != "Transpose":
+            return step.node.op_type
+        source, order = step.sources()[0][0], attribute(step.node, "perm", ())
+        follows_reshape = (before := source.producer()) is not None and is_op(before, "Reshape")
+        is_wide = _ITEM_SIZES[self.facts.dtype(source)] >= 4
+        turns = len(order) >= 5 and order[-1] != len(order) - 1
+        return SHUFFLE if follows_reshape and is_wide and turns else "Transpose"
 
     def unread(self, steps: Sequence[Step], inputs: Iterable[Source]) -> int:
         """The bytes of a region's inputs that its slices pass over."""

@@ -101,6 +101,16 @@ def test_idioms_are_recognised(runner, idiom):
         runner.check(model, result, N=2)
 
 
+def test_a_pixel_shuffle_is_a_region_on_the_cpu(cpu):
+    body = (
+        "u = Reshape(x, parts)  t = Transpose<perm = [0, 1, 4, 2, 5, 3]>(u)  y = Reshape(t, whole)"
+    )
+    signature = "(float[N,12,40,50] x) => (float[N,3,80,100] y)"
+    model = block(body, signature, parts=[0, 3, 2, 2, 40, 50], whole=[0, 3, 80, 100])
+
+    assert cpu.check(model, fuse(model), N=2) == ["FusedTranspose"]
+
+
 def test_a_long_chain_is_cut_at_the_limit(cpu):
     body = "".join(chain(f"v{n}", f"v{n + 1}", "Tanh", skip="z") for n in range(60))
     model = block(f"v0 = Neg(x) {body} y = Neg(v60)")

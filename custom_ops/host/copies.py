@@ -39,7 +39,7 @@ def copy_plane(
     parts = target_step == size == source_pitch and source_step == rows * size
     if parts and unweave(source, target, target_pitch, length, size, rows):
         return
-    if min(length, rows) >= 4 and 2 <= size <= 4:
+    if min(length, rows) >= (8 if size == 1 else 4):
         if target_step == size == source_pitch:
             transpose_plane(target, target_pitch, source, source_step, length, rows, size)
             return
@@ -71,7 +71,7 @@ def transpose_plane(
 
     The side whose lines lie far apart has them finished first: they may share a set of the cache.
     """
-    side = 8 if min(length, rows) >= 8 else 4
+    side = 8 if min(length, rows) >= 8 and size < 8 else 4
     outer_end, inner_end = length - side, rows - side
     target_outer, target_inner, source_outer, source_inner = size, target_pitch, source_pitch, size
     if abs(target_pitch) > abs(source_pitch):
@@ -87,8 +87,12 @@ def transpose_plane(
             there, here = target_strip + inner * target_inner, source_strip + inner * source_inner
             if side == 8 and size == 4:
                 transpose(there, target_pitch, here, source_pitch, 4, 8)
-            elif side == 8:
+            elif side == 8 and size == 2:
                 transpose(there, target_pitch, here, source_pitch, 2, 8)
+            elif side == 8:
+                transpose(there, target_pitch, here, source_pitch, 1, 8)
+            elif size == 8:
+                transpose(there, target_pitch, here, source_pitch, 8, 4)
             elif size == 4:
                 transpose(there, target_pitch, here, source_pitch, 4, 4)
             else:

@@ -34,6 +34,8 @@ TRANSPOSED_RUN, TRANSPOSED_ROWS = 256, 64
 """A transposed tile. Of those tried on six transposes, from 16 to 1,024 each way, the fastest."""
 ABREAST = 16
 """The row length, for each of up to two reductions, from which rows side by side stop paying."""
+SMALL_PLANE = 64
+"""Elements. Below it, starting a tile takes longer than copying it, so a longer loop is better."""
 TURNED_TILE = 1 << 16
 TASK_COST = 1 << 19
 """Instructions times lanes in one task, about 10 us. Waking a thread for less is a loss."""
@@ -123,7 +125,10 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
         span += 1
     # By the length alone, so that a row is summed in the same order in any batch.
     tiling.is_abreast = box.row_rank == 1 and 0 < length < ABREAST * min(program.reduction_count, 2)
-    for loop in range(2, box.rank if tiling.is_abreast else 0):
+    is_narrow = tiling.is_abreast or (
+        tiling.is_copy and box.rank > 2 and length * box.extent[1] < SMALL_PLANE
+    )
+    for loop in range(2, box.rank if is_narrow else 0):
         if box.extent[1] < min(lanes, box.extent[loop]):
             swap_loops(program, box, 1, loop)
     tiling.box, tiling.span, tiling.length = box, span, length
