@@ -1,6 +1,6 @@
 """Times each distinct region of some models alone, beside ONNX Runtime on the region's own nodes.
 
-Shapes are the plausible ones that planning used. Times include the start of a run, about 7 us on
+Shapes are the plausible ones that planning used. Times include the start of a run, a few us on
 the CPU, so the ratios of tiny regions lie near 1.
 """
 

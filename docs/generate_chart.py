@@ -20,7 +20,7 @@ ROWS = {
     "ResNet-50": "resnet50",
 }
 SINGLE_REGIONS = 6
-LEFT, DOUBLING, STEP, TOP = 200, 100, 24, 58
+LEFT, DOUBLING, STEP, TOP = 200, 88, 24, 58
 
 
 def chart() -> str:
@@ -35,7 +35,7 @@ def chart() -> str:
         '<tspan fill="#0969da">one region</tspan>, '
         '<tspan fill="#1a7f37">whole models</tspan></text>',
     ]
-    for power in range(5):
+    for power in range(6):
         x = LEFT + DOUBLING * power
         parts.append(f'<path d="M{x} {TOP - 6}V{height - 12}" stroke="#d0d7de"/>')
         parts.append(f'<text x="{x}" y="{TOP - 11}" text-anchor="middle">{2**power}x</text>')
