@@ -101,6 +101,13 @@ def test_idioms_are_recognised(runner, idiom):
         runner.check(model, result, N=2)
 
 
+def test_a_lone_op_that_cuda_lacks_is_taken_from_the_host(emulated):
+    model = block("y = Sinh(x)")
+
+    assert emulated.check(model, fuse(model), N=2) == ["FusedSinh"]
+    assert "alone it gains nothing" in reasons(block("y = Tanh(x)"), "Tanh")
+
+
 def test_a_pixel_shuffle_is_a_region_on_the_cpu(cpu):
     body = (
         "u = Reshape(x, parts)  t = Transpose<perm = [0, 1, 4, 2, 5, 3]>(u)  y = Reshape(t, whole)"

@@ -168,6 +168,17 @@ def test_the_check_keeps_a_product_of_dimensions_a_product(runner):
     runner.check(model, result.model_proto, B=2, H=50, W=9)
 
 
+def test_the_reference_takes_a_pad_whose_axes_are_an_input():
+    text = """g (float[6,4] x, int64[1] axes) => (float[] y) {
+        t = Reshape(x, target)  y = Pad(t, pads, "", axes)
+    }"""
+    model, x = parse(text, target=[2, 3, 4], pads=[1, 2]), normal(6, 4)
+
+    reference = Reference.of(read_body(as_one_region(model).functions[0]))
+
+    assert_close(reference([x, np.array([1])]), truth(model, {"x": x, "axes": np.array([1])}))
+
+
 def test_a_region_is_checked_though_its_target_is_an_input(runner):
     text = """g (float[6,257] x, int64[R] dims) => (float[] y) {
         t = Reshape(x, dims)  s = Add(t, bias)  a = Tanh(s)  y = Add(a, t)

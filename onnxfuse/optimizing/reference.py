@@ -191,6 +191,10 @@ class _Draft:
             kept = [attribute for attribute in node.attribute if attribute.name != "spatial"]
             node.ClearField("attribute")
             node.attribute.extend(kept)
+        elif node.op_type == "Pad" and any(node.input[3:]):
+            # ONNX's inference takes axes of an unknown rank for absent, and refuses the pads.
+            flat = self._add("Constant", value=numpy_helper.from_array(np.array([-1], np.int64)))
+            node.input[3] = self._add("Reshape", node.input[3], flat)
         elif node.op_type == "Concat" and not self.is_nudged:
             self.shown |= {self._add("Identity", part): dtype.widened for part in node.input}
             self.joins.append((len(node.input), helper.get_node_attr_value(node, "axis")))
