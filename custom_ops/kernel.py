@@ -96,14 +96,14 @@ class Kernel:
 
         def passes_on(expr: Expr) -> bool:
             are_uniform = [operand.primitive == "uniform" for operand in expr.operands]
-            match expr.primitive:
-                case "load":
+            match expr.primitive, are_uniform:
+                case "load", _:
                     return expr.dtype is result.dtype
-                case "cast":  # half precision, there and back
-                    return expr.dtype in (result.dtype, result.dtype.widened) and not any(
-                        are_uniform
-                    )
-            return expr.primitive == "where" and are_uniform == [True, False, False]
+                case "cast", [False]:  # half precision, there and back
+                    return expr.dtype in (result.dtype, result.dtype.widened)
+                case "where", [True, False, False]:
+                    return True
+            return False
 
         loads = [port_of(expr) for expr in used if expr.primitive == "load"]
         return loads if all(map(passes_on, used)) else []

@@ -57,9 +57,9 @@ def jumps(program: Program, box: Box, loop: int) -> int:
 
 def copied_load(program: Program, box: Box, store: int) -> int:
     """The one load whose elements a store passes on unchanged in this box, or NONE."""
-    found = NONE
-    for number in range(program.load_count):
-        if program.stores[store].copies >> number & 1 and ports_of(box)[number].address:
+    found, copies = NONE, program.stores[store].copies
+    for number in range(program.load_count if copies else 0):
+        if copies >> number & 1 and ports_of(box)[number].address:
             if found != NONE:
                 return NONE
             found = number
