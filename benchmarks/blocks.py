@@ -124,6 +124,16 @@ def _awkward(scale: int) -> Iterator[Block]:
         yield Block(
             "awkward", name, nodes, shapes, constants={"last": [-1]} if "last" in nodes else {}
         )
+    # These fit the cache, where a pass that fusing saves is worth least.
+    for name, nodes, shape in (
+        ("Relu, transpose", "t = Relu(x) y = Transpose<perm=[0,2,1]>(t)", (1, 64, 937)),
+        ("Relu, max", "t = Relu(x) y = ReduceMax(t, last)", (3529, 17)),
+        ("dot product", "t = Mul(x, r) y = ReduceSum(t, last)", (5001, 12)),
+    ):
+        shapes = dict.fromkeys("xr" if ", r)" in nodes else "x", shape)
+        yield Block(
+            "cached", name, nodes, shapes, constants={"last": [-1]} if "last" in nodes else {}
+        )
 
 
 def _views(scale: int, dtype: str) -> Iterator[Block]:
