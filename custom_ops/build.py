@@ -54,11 +54,12 @@ def build(functions: bytes, target: Target, idle: tuple[str, ...] = ()) -> tuple
     return tuple(Build(*fields, Block(*block)) for *fields, block in entries)  # type: ignore[call-arg]
 
 
-def bodies_for(
-    model: onnx.ModelProto, domain: str, provider: str
+def _bodies_for(
+    model: onnx.ModelProto, domain: str, target: Target
 ) -> tuple[dict[str, Body], list[str]]:
-    """The bodies of a domain's regions that pay on a provider, and why any cannot be used."""
+    """The bodies of a domain's regions that pay on a target, and why any cannot be used."""
     from onnxfuse.custom_ops import functions
+    from onnxfuse.custom_ops.cpu.products import beats_ort
     from onnxfuse.custom_ops.lowering import lower
 
     ours = [function for function in model.functions if function.domain == domain]
@@ -75,10 +76,11 @@ def bodies_for(
         ]
     bodies, problems = {}, []
     for function in ours:
-        if provider in functions.providers_of(function):
+        if target.provider in functions.providers_of(function):
             try:
-                lower(body := functions.read_body(function, ours))
-                bodies[function.name] = body
+                body = functions.read_body(function, ours)
+                if not lower(body).is_product or (not target.gpus and beats_ort(target.processor)):
+                    bodies[function.name] = body
             except UnsupportedError as error:
                 problems.append(f"{function.name!r} has no kernel: {error}")
     return bodies, problems
@@ -89,7 +91,7 @@ def _build_domain(
 ) -> Build:
     from onnxfuse.custom_ops.library import build_library
 
-    bodies, problems = bodies_for(model, domain, target.provider)
+    bodies, problems = _bodies_for(model, domain, target)
     bodies = {name: body for name, body in bodies.items() if name not in idle}
     block, objects = build_library(domain, bodies, target) if bodies else (Block(b"", {}), {})
     return Build(domain, tuple(bodies), tuple(problems), objects, block)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from onnxfuse.custom_ops import tensors
-from onnxfuse.custom_ops.body import Body, Role, UnsupportedError
+from onnxfuse.custom_ops.body import Body, Operand, Role, UnsupportedError
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr, cast, constant, equal, in_order, make, rewrite, where
 from onnxfuse.custom_ops.host.tables import MAX_STORES, MAX_SUMS, MAX_WINDOWS, RuleKind
@@ -18,6 +18,7 @@ from onnxfuse.custom_ops.tensors import (
     Input,
     Joined,
     Known,
+    Product,
     Reduced,
     Reshaped,
     Shape,
@@ -81,6 +82,11 @@ class Lowered:
     rules: tuple[Shape, ...]
     """Every shape that a run works out, operands first."""
 
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a matrix product. Its kernel is then empty."""
+        return isinstance(self.outputs[0], Product)
+
 
 @functools.lru_cache(maxsize=1024)
 def lower(body: Body) -> Lowered:
@@ -93,6 +99,8 @@ def lower(body: Body) -> Lowered:
     values = trace_values(body)
     inputs = [value for value in values[: len(body.inputs)] if isinstance(value, Input)]
     outputs = [values[number] for number in body.outputs]
+    if any(isinstance(value, Product) for value in values):
+        return _product(body, inputs, values[-1])
     state = _Lowering(inputs)
     try:
         stores = [
@@ -131,6 +139,17 @@ def lower(body: Body) -> Lowered:
         tuple(state.rows),
         rules,
     )
+
+
+def _product(body: Body, inputs: list[Input], result: Tensor) -> Lowered:
+    if (
+        body.inputs != (Operand(result.dtype),) * 2
+        or [call.inputs for call in body.calls] != [(0, 1)]
+        or body.outputs != (2,)
+    ):
+        raise UnsupportedError("a product has a kernel only by itself, for two tensors of one type")
+    rules = tuple(in_order([result.shape]))
+    return Lowered(Kernel((), (), ()), tuple(inputs), (result,), (), (), (), (), (), rules)
 
 
 def _rules(

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxfuse.custom_ops import tensors
 from onnxfuse.custom_ops.body import Role
+from onnxfuse.custom_ops.cpu.products import product_sources, tile_width
 from onnxfuse.custom_ops.cpu.source import cpu_source
 from onnxfuse.custom_ops.cuda.source import boxes_per_launch, cuda_lanes
 from onnxfuse.custom_ops.expr import Expr, in_order
@@ -22,7 +23,7 @@ from onnxfuse.custom_ops.tensors import ABSENT, Input, Shape
 
 @dataclass(frozen=True)
 class Compiled:
-    """A program, and the LLVM assembly of the symbol that it points to."""
+    """A program, and the LLVM assembly of the symbols that it points to."""
 
     program: Program
     sources: dict[str, str]
@@ -33,11 +34,22 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
     program = _tables(lowered)
     if processor is None:
         return Compiled(program, {})
-    source = cpu_source(lowered.kernel, processor)
-    symbol = "onnxfuse_" + hashlib.sha256(repr((source.text, processor)).encode()).hexdigest()[:32]
-    program.cpu_kernel, program.cpu_lanes = Symbol(symbol), source.lanes
-    program.cpu_cost, program.cpu_carried = source.cost, source.carried
-    return Compiled(program, {symbol: source.text.replace("@kernel(", f"@{symbol}(")})
+    sources = {}
+
+    def link(text: str) -> Symbol:
+        name = "onnxfuse_" + hashlib.sha256(repr((text, processor)).encode()).hexdigest()[:32]
+        sources[name] = text.replace("@kernel(", f"@{name}(")
+        return Symbol(name)
+
+    if lowered.is_product:
+        texts = product_sources(lowered.outputs[0].dtype, processor)
+        program.cpu_kernel, program.cpu_lanes = link(texts.pop("tile")), tile_width(processor)
+        program.product = tables.ProductKernels(**{name: link(texts[name]) for name in texts})
+    else:
+        source = cpu_source(lowered.kernel, processor)
+        program.cpu_kernel, program.cpu_lanes = link(source.text), source.lanes
+        program.cpu_cost, program.cpu_carried = source.cost, source.carried
+    return Compiled(program, sources)
 
 
 def reusable_input(lowered: Lowered) -> int | None:
@@ -45,8 +57,9 @@ def reusable_input(lowered: Lowered) -> int | None:
 
     Each of its elements must be read only where the output's is written, and before it.
     """
-    first = lowered.destinations[0]
-    if not first.is_whole or boxes_per_launch(lowered) > 1:
+    if lowered.is_product or not (first := lowered.destinations[0]).is_whole:
+        return None
+    if boxes_per_launch(lowered) > 1:
         return None
     readings = Counter(number for number, _ in lowered.loads)
     for number, site in sorted(lowered.loads, key=lambda load: load[0]):
@@ -131,7 +144,7 @@ def _tables(lowered: Lowered) -> Program:
         **counted("store", list(map(outlet, destinations, kernel.results, kernel.per_row))),
         **counted("sum", [numbers[shape] for shape in lowered.sums]),
         reduction_count=len(kernel.reductions),
-        stage_count=len(kernel.stages(keep=False, reload=True)),
+        stage_count=0 if lowered.is_product else len(kernel.stages(keep=False, reload=True)),
         boxes_per_launch=boxes_per_launch(lowered),
-        cuda_lanes=cuda_lanes(kernel),
+        cuda_lanes=0 if lowered.is_product else cuda_lanes(kernel),
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.body import Body
+from onnxfuse.custom_ops.body import Body, UnsupportedError
+from onnxfuse.custom_ops.cpu.products import product_sources
 from onnxfuse.custom_ops.cpu.source import cpu_source
 from onnxfuse.custom_ops.cuda.source import kernel_source
 from onnxfuse.custom_ops.lowering import lower
@@ -11,9 +12,13 @@ from onnxfuse.custom_ops.native.machine import this_processor
 
 def cuda_source(body: Body) -> str:
     """The CUDA kernels, without the helpers that all regions share."""
+    if lower(body).is_product:
+        raise UnsupportedError("a product has a kernel only on the CPU")
     return kernel_source(lower(body).kernel)
 
 
 def llvm_source(body: Body) -> str:
     """The CPU kernel, for this machine."""
+    if lower(body).is_product:
+        return product_sources(body.inputs[0].dtype, this_processor())["tile"]
     return cpu_source(lower(body).kernel, this_processor()).text

@@ -145,6 +145,14 @@ class Reduced(Tensor):
     is_mean: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Product(Tensor):
+    """The rows of `x`, times a matrix."""
+
+    x: Tensor
+    weights: Tensor
+
+
 SUM = Reduction(0.0, Expr.__add__)
 
 

@@ -97,6 +97,7 @@ class Costs:
 
     def __init__(self, provider: str, facts: Facts, main: ir.Graph) -> None:
         self.edges = {*main.inputs, *main.outputs}
+        """The values that have their declared type in any case."""
         self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
         self.elements = functools.cache(self._elements)
         self.size = functools.cache(self._size)
@@ -203,6 +204,6 @@ class Costs:
         variables = [value for value, _ in inputs if not self.facts.is_constant(value)]
         for value in filter(self._is_widened, [*variables, *outputs]):
             cast = self.machine.launch + 3 * self.size(value) / self.machine.bytes_per_us
-            # At the model's edge we save ONNX Runtime a cast, and inside it we cause one.
+            # At an edge we save ONNX Runtime a cast, and elsewhere we cause one.
             fused += -cast if value in self.edges else cast
         return unfused - fused >= max(LEAST_GAIN * unfused, 0.6 * self.machine.launch)

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxfuse.custom_ops import table
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, UnsupportedError
 from onnxfuse.custom_ops.lowering import lower
-from onnxfuse.patterns import catalog
+from onnxfuse.patterns import catalog, products
 from onnxfuse.patterns.biases import MovedBias, move_biases
 from onnxfuse.patterns.cost import Costs
 from onnxfuse.patterns.editing import Editor, Names, graphs_within, is_named, subgraphs
@@ -124,6 +124,7 @@ class _Planner:
         self.reasons: dict[str, dict[ir.Node, str]] = {provider: {} for provider in PROVIDERS}
         self.matches: defaultdict[ir.Node, list[Match]] = defaultdict(list)
         self.families = [named for named in catalog.FAMILIES if named.name in choices.enabled]
+        self.products: list[Step] = []
         self.first_of_kind: dict[object, Region] = {}
         self.models: dict[Region, Region] = {}
         """For each region, the first that is like it. A deep model repeats a few."""
@@ -146,6 +147,7 @@ class _Planner:
         regions += self.regions(
             [step for step in steps.values() if step.node not in taken], layout, CPU
         )
+        regions += self.product_regions(regions, layout)
         refusals = [
             Refusal(node, provider, self.reasons[provider][node])
             for node in graph
@@ -166,7 +168,11 @@ class _Planner:
             try:
                 if is_named(node, choices.keep):
                     raise UnsupportedError("it is kept visible, as asked")
-                steps[node] = read_step(node, self.editor.opset, self.facts)
+                step = read_step(node, self.editor.opset, self.facts)
+                if step.kind is Kind.PRODUCT:
+                    self.add_product(step)
+                else:
+                    steps[node] = step
             except UnsupportedError as error:
                 self.refuse(node, str(error))
         matched: set[ir.Node] = set()
@@ -198,6 +204,27 @@ class _Planner:
                 continue
             del steps[node]
         return steps
+
+    def add_product(self, step: Step) -> None:
+        if Kind.PRODUCT not in self.choices.enabled:
+            raise UnsupportedError(f"fusing {Kind.PRODUCT} is off")
+        products.check_operands(step.node, self.facts)
+        self.products.append(step)
+        self.costs[CPU].edges |= {step.sources()[0][0], *step.outputs}
+        self.reasons[CUDA][step.node] = "on CUDA, ONNX Runtime's cuBLAS computes all products"
+
+    def product_regions(self, others: Sequence[Region], layout: Layout) -> list[Region]:
+        on_cpu = (part for r in others for part in ([r] if CPU in r.providers else r.inner))
+        fused, regions = {step.node for part in on_cpu for step in part.steps}, []
+        for step in self.products:
+            try:
+                products.check_neighbours(step.node, self.facts, fused)
+            except UnsupportedError as error:
+                self.reasons[CPU][step.node] = str(error)
+                continue
+            place, sides = layout.places[step.node], boundary([step])
+            regions.append(Region("Product", (), [step], *sides, step.alone, place, {CPU}, 0))
+        return regions
 
     def regions(self, steps: Iterable[Step], layout: Layout, provider: str) -> list[Region]:
         reasons, costs = self.reasons[provider], self.costs[provider]
@@ -257,8 +284,8 @@ class _Planner:
             yield (
                 self.facts.shape(v),
                 self.facts.is_constant(v),
-                v.is_graph_input(),
                 v.is_graph_output(),
+                v in self.costs[CPU].edges,
             )
         for node in filter(self.matches.__contains__, places):
             yield from ((m.pattern, *map(places.get, m.nodes)) for m in self.matches[node])

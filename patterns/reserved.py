@@ -46,12 +46,14 @@ def reserved(
     }
 
 
-def _producer(node: ir.Node, position: int = 0) -> ir.Node | None:
+def producer(node: ir.Node, position: int = 0) -> ir.Node | None:
+    """The node that makes one of a node's inputs."""
     value = node.inputs[position] if position < len(node.inputs) else None
     return None if value is None else value.producer()
 
 
-def _only_user(node: ir.Node | None) -> ir.Node | None:
+def only_user(node: ir.Node | None) -> ir.Node | None:
+    """The one node that reads a node's result, if no other does."""
     if node is None or node.outputs[0].is_graph_output():
         return None
     uses = node.outputs[0].uses()
@@ -71,7 +73,7 @@ def _preprocessing(graph: ir.Graph, facts: Facts) -> Reasons:
     for image in graph.inputs:
         if len(facts.shape(image) or ()) == 4 and len(users := image.consumers()) == 1:
             (first,) = users
-            second = _only_user(first) if is_op(first, "Sub", "Mul") else None
+            second = only_user(first) if is_op(first, "Sub", "Mul") else None
             is_pair = second is not None and {first.op_type, second.op_type} == {"Sub", "Mul"}
             if second and is_pair and _has_constant(first, facts) and _has_constant(second, facts):
                 yield from ((first, reason), (second, reason))
@@ -106,7 +108,7 @@ def _quantized_groups(steps: Steps) -> Reasons:
             is_op(node, "DequantizeLinear")
             and not all(map(is_elementwise, node.outputs[0].consumers()))
         )
-        or (is_op(node, "QuantizeLinear") and is_tail(_producer(node)))
+        or (is_op(node, "QuantizeLinear") and is_tail(producer(node)))
     ]
     seen = set(pending)
     while pending:
@@ -116,9 +118,7 @@ def _quantized_groups(steps: Steps) -> Reasons:
         if is_op(node, "QuantizeLinear"):
             linked = [*(n for n in after if is_op(n, "DequantizeLinear")), before[0]]
         elif is_op(node, "DequantizeLinear"):
-            quantized = (
-                n for n in after if _is_op(_only_user(n), "QuantizeLinear", "Relu", "Clip")
-            )
+            quantized = (n for n in after if _is_op(only_user(n), "QuantizeLinear", "Relu", "Clip"))
             linked = [*quantized, before[0] if _is_op(before[0], "QuantizeLinear") else None]
         else:
             linked = [n for n in before if _is_op(n, "DequantizeLinear", "Add")]
@@ -132,12 +132,12 @@ def _quantized_groups(steps: Steps) -> Reasons:
 def _integer_ops(steps: Steps, facts: Facts) -> Reasons:
     """One op between 8-bit quantizers. QLinearAdd, which may round otherwise, is twice as fast."""
     for node in (node for node in steps if node.op_type in _QLINEAR_OPS):
-        after = _only_user(node)
-        last = _only_user(after) if _is_op(after, "Relu", "Clip") else after
+        after = only_user(node)
+        last = only_user(after) if _is_op(after, "Relu", "Clip") else after
         first = [value.producer() for value in node.inputs if value]
         if last is None or not is_op(last, "QuantizeLinear"):
             continue
-        if not all(_is_op(producer, "DequantizeLinear") for producer in first):
+        if not all(_is_op(maker, "DequantizeLinear") for maker in first):
             continue
         ends = [n for n in (*first, last) if n is not None]
         types = {facts.dtype(n.outputs[0] if n is last else n.inputs[0]) for n in ends}
@@ -159,26 +159,27 @@ def _saturates_at_zero(quantize: ir.Node, facts: Facts) -> bool:
 
 def _around_products(steps: Steps, facts: Facts) -> Reasons:
     for node in (n for n in steps if n.op_type in ("BatchNormalization", "Cast", "Transpose")):
-        before = _producer(node)
-        if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and _only_user(before):
+        before = producer(node)
+        if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and only_user(before):
             yield node, "ONNX Runtime folds it into the Conv's weights"
         elif is_op(node, "Cast") and _is_op(before, "MatMulInteger"):
-            scale = _only_user(node)
-            bias = _only_user(scale) if _is_op(scale, "Mul") else None
+            scale = only_user(node)
+            bias = only_user(scale) if _is_op(scale, "Mul") else None
             tail = (
-                [node, scale, *(_producer(scale, n) for n in range(2))]
+                [node, scale, *(producer(scale, n) for n in range(2))]
                 if scale and is_op(scale, "Mul")
                 else []
             )
             tail += [bias] if bias and is_op(bias, "Add") and _has_constant(bias, facts) else []
             yield from ((n, "ONNX Runtime fuses it into the integer MatMul") for n in tail if n)
-        elif is_op(node, "Transpose") and _swaps_last_axes(node, facts):
+        elif is_op(node, "Transpose") and swaps_last_axes(node, facts):
             users = node.outputs[0].consumers()
             if users and all(is_op(user, "MatMul", "Gemm") for user in users):
                 yield node, "ONNX Runtime folds it into the MatMul"
 
 
-def _swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
+def swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
+    """Whether a Transpose does only that."""
     rank = len(facts.shape(node.inputs[0]) or ())
     order = list(attribute(node, "perm", range(rank)[::-1]))
     return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]

@@ -40,6 +40,15 @@ class Kind(enum.StrEnum):
     ELEMENTWISE = "elementwise"
     VIEW = "views"
     REDUCTION = "reductions"
+    PRODUCT = "products"
+
+
+_KINDS = {
+    Kind.ELEMENTWISE: table.ELEMENTWISE,
+    Kind.VIEW: table.VIEWS,
+    Kind.REDUCTION: table.REDUCTIONS,
+    Kind.PRODUCT: table.PRODUCTS,
+}
 
 
 class Part(NamedTuple):
@@ -123,13 +132,7 @@ def read_step(node: ir.Node, opset: int, facts: Facts) -> Step:
         raise UnsupportedError(alone)
     if facts.dtype(outputs[0]) not in (None, ir.DataType(lower(alone).outputs[0].dtype)):
         raise UnsupportedError("its result has another type than its kernel would give")
-    kind = (
-        Kind.ELEMENTWISE
-        if key in table.ELEMENTWISE
-        else Kind.VIEW
-        if key in table.VIEWS
-        else Kind.REDUCTION
-    )
+    kind = next(kind for kind, ops in _KINDS.items() if key in ops)
     row_rank = _row_rank(node, alone, facts) if kind is Kind.REDUCTION else 0
     return Step(node, kind, readings, outputs, opset, row_rank, alone)
 

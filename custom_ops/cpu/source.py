@@ -32,6 +32,7 @@ SUM_BLOCK = 64
 """Vectors that are added up before their total joins the row's, which keeps long sums accurate."""
 PREFETCH = 2048
 """Bytes ahead. It takes a fifth off short rows with gaps, such as rotary embedding's halves."""
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,20 @@ class CpuSource:
     carried: int
 
 
+def register_size(processor: Processor) -> int:
+    """The bytes in a vector register."""
+    return 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
+
+
+def for_processor(kernel: Kernel, processor: Processor) -> Kernel:
+    """The same kernel, with only what the processor has instructions for."""
+    is_x86 = processor.triple.startswith("x86")
+    return kernel.for_provider(CPU, converts_float16=processor.has("f16c") or not is_x86)
+
+
 def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     """The kernel for one processor."""
-    is_x86 = processor.triple.startswith("x86")
-    kernel = kernel.for_provider(CPU, converts_float16=processor.has("f16c") or not is_x86)
-    register = 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
+    kernel = for_processor(kernel, processor)
     widest = max(
         max(
             expr.dtype.size
@@ -58,13 +68,11 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
         2,
     )
     # Two registers for each value: a second, independent chain of instructions hides latency.
-    writer = _Writer(kernel, 2 * register // min(widest, 4))
+    writer = _Writer(kernel, 2 * register_size(processor) // min(widest, 4))
     signature = (
         "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch, i64 %spread)"
     )
-    function = writer.out.define(
-        f'{signature} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-    )
+    function = writer.out.define(f"{signature} {ATTRIBUTES}")
     stages = kernel.stages(keep=True, reload=True)
     accesses = sum(len(stage.loads + list(stage.recalls)) for stage in stages)
     cost = kernel.instructions + 4 * (accesses + len(kernel.results))

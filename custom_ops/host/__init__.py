@@ -11,6 +11,7 @@ What differs between regions is data, a `tables.Program`.
     ports     reads a finished box
     tiles     runs boxes on the CPU
     copies    moves a tile from one layout to another
+    products  runs a matrix product on the CPU, without boxes
     launches  runs boxes on a GPU
     entry     picks what a shared library registers
     system    loads libraries, on each operating system

@@ -133,6 +133,8 @@ def guess(run: Run, rule: Rule, out: Layout) -> bool:
         return guess_broadcast(run, rule, out)
     if kind == RuleKind.RESHAPE:
         return guess_reshape(x, second, rule.numbers[0], out)
+    if kind == RuleKind.PRODUCT:
+        return second.rank == 2 and shapes.multiplied(x, second, out)
     if kind == RuleKind.ALIGN:
         axis = axis_in(rule.numbers[0], second.rank)
         for later in range(axis, second.rank if x.size != 1 else axis):

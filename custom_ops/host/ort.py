@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host import launches, plans, tiles
+from onnxfuse.custom_ops.host import launches, plans, products, tiles
 from onnxfuse.custom_ops.host.api import API_VERSION, FAIL, INVALID_ARGUMENT, Api, CustomOp, Library
 from onnxfuse.custom_ops.host.shapes import LARGEST_SIZE, fail
 from onnxfuse.custom_ops.host.tables import Layout, Run, Tensor
@@ -174,7 +174,10 @@ def on_cpu(node: Node, context: Address, run: Run, plan: plans.Plan) -> Address:
     pool = local(tiles.Pool, 1)[0]
     pool.parallel_for, pool.context = node.op.shared.api[Api.KernelContext_ParallelFor], context
     run.device, run.launch, run.reach = pool, tiles.launch, LARGEST_SIZE
-    plans.follow(run, plan)
+    if run.program.product:
+        products.multiply(run, pool)
+    else:
+        plans.follow(run, plan)
     return 0
 
 

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from onnxfuse.custom_ops.host.tables import MAX_RANK, NONE, Layout, Outside, Rule, RuleKind, Run
+from onnxfuse.custom_ops.host.tables import (
+    MAX_RANK,
+    NONE,
+    STRIP,
+    Layout,
+    Outside,
+    Rule,
+    RuleKind,
+    Run,
+)
 from onnxfuse.custom_ops.native.language import local, peek, view
 
 LARGEST_SIZE = 1 << 56
@@ -73,6 +82,11 @@ def derive(run: Run, rule: Rule, out: Layout) -> bool:
         return reshape(x, second, rule.numbers[0], out) or fail(run, b"it cannot be reshaped")
     if kind == RuleKind.REDUCE:
         return reduce(run, x, second, rule.numbers[0], out)
+    if kind == RuleKind.PRODUCT:
+        if second.rank != 2 or min(second.dims[0], second.dims[1]) < STRIP:
+            return fail(run, b"it was fused for weights of another shape")
+        fits = multiplied(x, second, out) and x.dims[x.rank - 1] == second.dims[0]
+        return fits or fail(run, b"its operands' inner dimensions differ")
     if kind == RuleKind.SQUEEZE:
         valid = squeeze(x, second, out)
     elif kind == RuleKind.UNSQUEEZE:
@@ -301,6 +315,13 @@ def reduce(run: Run, x: Layout, axes: Layout, first: int, out: Layout) -> bool:
     for axis in range(x.rank):
         append(out, x.dims[axis] if axis < kept else 1)
     return True
+
+
+def multiplied(x: Layout, weights: Layout, out: Layout) -> bool:
+    """MatMul, by a matrix."""
+    for axis in range(x.rank):
+        append(out, x.dims[axis] if axis < x.rank - 1 else weights.dims[1])
+    return x.rank > 0
 
 
 def transpose(x: Layout, permutation: Layout, is_inverse: bool, out: Layout) -> bool:

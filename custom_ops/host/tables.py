@@ -14,6 +14,8 @@ MAX_STORES = 31
 MAX_WINDOWS = 31
 MAX_SUMS = 4
 """How many differently shaped tensors one region may sum."""
+STRIP = 64
+"""The columns of a product that are computed together. Its weights are at least that each way."""
 NONE = -1
 SPACE = -2
 """In place of a shape: the one that the current launch iterates over."""
@@ -36,6 +38,7 @@ class RuleKind(enum.IntEnum):
     ALIGN = enum.auto()  # vector, x; axis
     SPLICE = enum.auto()  # x, the dimensions that replace one; axis
     REDUCE = enum.auto()  # x, [axes]; the first axis, when there is no list
+    PRODUCT = enum.auto()  # x, weights
     TRANSPOSE = enum.auto()  # x, [permutation]
     UNTRANSPOSE = enum.auto()  # x, [permutation]
     SLICE = enum.auto()  # x, starts, ends, [axes], [steps]; indices that must exist
@@ -122,6 +125,14 @@ class Image(Struct):
     kernels: list[int] = inline(4)
 
 
+class ProductKernels(Struct):
+    """What a product needs besides the kernel for a tile. See `cpu.products`."""
+
+    stream: Address
+    widen: Address
+    total: Address
+
+
 class Program(Struct):
     """A region, as the host function sees it."""
 
@@ -150,6 +161,10 @@ class Program(Struct):
     """Roughly, the instructions that one vector takes."""
     cpu_carried: int = 0
     """The bytes of scratch memory that a kernel needs for each element of a row."""
+    product: ProductKernels = filled_at_run_time()
+    """Null, unless the region is a matrix product."""
+    threads: int = filled_at_run_time()
+    """The most that have worked on that product at once."""
 
     cuda_lanes: int
     images: list[Image] = filled_at_run_time()

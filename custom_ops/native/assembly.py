@@ -72,7 +72,7 @@ class Assembly:
         self.enter(after)
 
     @contextlib.contextmanager
-    def count(self, start: str, stop: str, step: int) -> Iterator[str]:
+    def count(self, start: str, stop: str, step: int | str) -> Iterator[str]:
         """Writes a counted loop, and gives its counter."""
         counter, head, inside, after = self.variable("i64"), *(self.label() for _ in range(3))
         self.do(f"store i64 {start}, ptr {counter}")

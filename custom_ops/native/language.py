@@ -148,5 +148,5 @@ def exchange(word: list[int], value: int) -> int:
 
 
 def increment(counter: list[int]) -> int:
-    """Adds one to a word, atomically, and returns what it held."""
+    """Like `exchange`, but adds one."""
     raise NotImplementedError

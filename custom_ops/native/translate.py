@@ -321,6 +321,6 @@ class _Function:
                 return self.word(f"atomicrmw xchg ptr {place}, i64 {new} acq_rel")
             case "increment", [counter]:
                 return self.word(
-                    f"atomicrmw add ptr {self.pointer(self.value(counter))}, i64 1 monotonic"
+                    f"atomicrmw add ptr {self.pointer(self.value(counter))}, i64 1 acq_rel"
                 )
         raise self.unsupported(ast.Call(ast.Name(name), nodes, []))

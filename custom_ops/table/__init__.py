@@ -6,9 +6,18 @@ from onnxfuse.custom_ops.table import (  # noqa: F401
     arithmetic,
     conversion,
     logic,
+    products,
     reductions,
     views,
 )
-from onnxfuse.custom_ops.table.definition import ELEMENTWISE, REDUCTIONS, VIEWS, Op, find, op
+from onnxfuse.custom_ops.table.definition import (
+    ELEMENTWISE,
+    PRODUCTS,
+    REDUCTIONS,
+    VIEWS,
+    Op,
+    find,
+    op,
+)
 
-__all__ = ["ELEMENTWISE", "REDUCTIONS", "VIEWS", "Op", "find", "op"]
+__all__ = ["ELEMENTWISE", "PRODUCTS", "REDUCTIONS", "VIEWS", "Op", "find", "op"]

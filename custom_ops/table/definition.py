@@ -88,6 +88,8 @@ VIEWS: dict[tuple[str, str], Op] = {}
 """The ops that only move elements. Their formulas map `tensors.Tensor`s to one or more."""
 REDUCTIONS: dict[tuple[str, str], Op] = {}
 """The ops that reduce trailing axes, also written over `tensors.Tensor`s."""
+PRODUCTS: dict[tuple[str, str], Op] = {}
+"""The ops that share a region with no other."""
 
 
 def op(
@@ -106,4 +108,4 @@ def op(
 def find(domain: str, name: str) -> Op | None:
     """An op from any of the tables."""
     key = domain, name
-    return ELEMENTWISE.get(key) or VIEWS.get(key) or REDUCTIONS.get(key)
+    return ELEMENTWISE.get(key) or VIEWS.get(key) or REDUCTIONS.get(key) or PRODUCTS.get(key)

@@ -19,7 +19,7 @@ from onnxfuse.custom_ops.functions import DRAFT_DOMAIN
 from onnxfuse.custom_ops.library import build_library
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.optimizing.reference import Reference, model_of, single_threaded
-from onnxfuse.optimizing.trials import Arrays, trials
+from onnxfuse.optimizing.trials import Arrays, product_trials, trials
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.planning import Region
 from onnxfuse.runtime import providers
@@ -70,8 +70,12 @@ def _cases(region: Region, facts: Facts) -> tuple[Reference, list[tuple[Arrays, 
     # What a row with NaN or Inf reduces to depends on the order, also in ONNX Runtime. And only
     # proven shapes keep a Reshape from cutting across rows.
     as_proven = reduces and any(step.node.op_type == "Reshape" for step in region.steps)
-    for inputs in trials(
-        region.inputs, facts, results=results, extremes=not reduces, as_proven=as_proven
+    for inputs in (
+        product_trials(region.body.inputs[0].dtype)
+        if lower(region.body).is_product
+        else trials(
+            region.inputs, facts, results=results, extremes=not reduces, as_proven=as_proven
+        )
     ):
         try:
             cases = [(arrays, reference(arrays)) for arrays in inputs]

@@ -18,6 +18,7 @@ STAGES = {
     Kind.ELEMENTWISE: "Grows regions over any elementwise ops.",
     Kind.VIEW: "Grows regions over Reshape, Transpose, Slice, Split, Concat and the like.",
     Kind.REDUCTION: "Grows regions over reductions, softmax and norms of the last axes.",
+    Kind.PRODUCT: "Gives a MatMul by constant weights a kernel on the CPU.",
 }
 
 

@@ -77,6 +77,16 @@ def trials(
             ]
 
 
+def product_trials(dtype: DType) -> Iterator[list[Arrays]]:
+    """Operands for a few rows and for many, with uneven tiles, chunks and strips."""
+    rng, depth = np.random.default_rng(0), 301
+
+    def draw(*shape: int) -> NDArray[Any]:
+        return (rng.standard_normal(shape) / 4).astype(dtype.name).astype(dtype.widened.name)
+
+    yield [[draw(rows, depth), draw(depth, 150)] for rows in (3, 17)]
+
+
 def _shape(value: ir.Value, facts: Facts, resize: _Resizing) -> tuple[int, ...]:
     shape = facts.shape(value)
     shape = _SMALL_DIMS[1::-1] if shape is None else shape

@@ -100,7 +100,7 @@ def compile(
         Path(output),
         cpus=tuple(level.name for level in levels),
         gpus=tuple(f"sm_{capability}" for capability in gpus.capabilities) if gpus else (),
-        cpu_regions=_regions(v for v in variants if not v.gpus and v.level == levels[0]),
+        cpu_regions=_regions(v for v in variants if not v.gpus and v.level == levels[-1]),
         cuda_regions=_regions(v for v in variants if v.gpus and v.level == levels[0]),
     )
 

@@ -24,7 +24,7 @@ from onnxfuse.patterns.editing import (
 )
 from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.facts.info import setting
-from onnxfuse.patterns.products import merge_projections
+from onnxfuse.patterns.merging import merge_projections
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
 

@@ -26,7 +26,7 @@ from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.facts.element_types import schema
 from onnxfuse.patterns.facts.info import MAX_ITEMS
 from onnxfuse.patterns.facts.walk import RANDOM_OPS
-from onnxfuse.patterns.products import merge_gate
+from onnxfuse.patterns.merging import merge_gate
 
 # Each round starts from fresh facts. Exported transformers and vocoders settle in two to four.
 MAX_ROUNDS = 12
