@@ -44,7 +44,7 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
     if lowered.is_product:
         texts = product_sources(lowered.outputs[0].dtype, processor)
         program.cpu_kernel, program.cpu_lanes = link(texts.pop("tile")), tile_width(processor)
-        program.product = tables.ProductKernels(**{name: link(texts[name]) for name in texts})
+        program.product = tables.Product(**{name: link(texts[name]) for name in texts})
     else:
         source = cpu_source(lowered.kernel, processor)
         program.cpu_kernel, program.cpu_lanes = link(source.text), source.lanes

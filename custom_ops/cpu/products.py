@@ -17,7 +17,7 @@ from onnxfuse.custom_ops.native.language import fields
 from onnxfuse.custom_ops.native.machine import Processor
 
 STREAMED_ROWS = 8
-"""Of weights, at a time. Four were slower, and sixteen no faster."""
+"""Of weights, at a time, for more than two rows of sums. Memory is fastest with one."""
 LINE = 64
 
 
@@ -32,7 +32,7 @@ def tile_width(processor: Processor) -> int:
 
 
 def product_sources(dtype: DType, processor: Processor) -> dict[str, str]:
-    """Assembly that defines `@kernel`, for a tile and for each field of `tables.ProductKernels`."""
+    """Assembly that defines `@kernel`, for a tile and for each kernel in `tables.Product`."""
     width, wide = tile_width(processor), DType.float32
     return {
         "tile": _Writer(processor, width).tile(dtype),
@@ -69,7 +69,7 @@ class _Writer:
             fetched = out.let(f"load i64, ptr {ahead}")
             # Weights need not be aligned, so a strip may touch one line more than it fills.
             for offset in (*range(0, STRIP * dtype.size, LINE), STRIP * dtype.size - 1):
-                self.prefetch(self.at(fetched, 1, offset))
+                self.prefetch(self.at(fetched, 1, offset), is_near=False)
             out.do(f"store i64 {self.at(fetched, 1, tile['weights_pitch'])}, ptr {ahead}")
             stop = self.least(self.at(first, 1, tile["every"]), tile["depth"])
             with out.count(first, stop, 1) as step:
@@ -98,6 +98,8 @@ class _Writer:
         """Adds a `Tile` of any width to its sums in memory."""
         out, tile = self.out, self.read_tile()
         whole = out.let(f"and i64 {tile['depth']}, {-STREAMED_ROWS}")
+        has_many = out.let(f"icmp sgt i64 {tile['rows']}, 2")
+        whole = out.let(f"select i1 {has_many}, i64 {whole}, i64 0")
         for start, stop, count in (("0", whole, STREAMED_ROWS), (whole, tile["depth"], 1)):
             with out.count(start, stop, count) as step:
                 top = self.at(tile["weights"], step, tile["weights_pitch"])
@@ -106,9 +108,9 @@ class _Writer:
                     places = [self.at(line, column, dtype.size) for line in lines]
                     weights = [self.load(place, dtype) for place in places]
                     for place in places:
-                        below = self.at(place, count, tile["weights_pitch"])
+                        below = self.at(place, max(count, 3), tile["weights_pitch"])
                         for offset in range(0, self.lanes * dtype.size, LINE):
-                            self.prefetch(self.at(below, 1, offset))
+                            self.prefetch(self.at(below, 1, offset), is_near=True)
                     with out.count("0", tile["rows"], 1) as row:
                         x = self.at(self.at(tile["x"], step, FLOAT), row, tile["x_pitch"])
                         sums = self.at(
@@ -163,9 +165,10 @@ class _Writer:
         self.out.do(f"store {kind} {value}, ptr {variable}")
         return variable
 
-    def prefetch(self, address: str) -> None:
+    def prefetch(self, address: str, *, is_near: bool) -> None:
+        locality = 3 if is_near else 2
         self.out.do(
-            f"call void @llvm.prefetch.p0(ptr {self.pointer(address)}, i32 0, i32 2, i32 1)"
+            f"call void @llvm.prefetch.p0(ptr {self.pointer(address)}, i32 0, i32 {locality}, i32 1)"
         )
 
     def load(self, address: str, dtype: DType = DType.float32) -> str:

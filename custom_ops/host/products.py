@@ -10,7 +10,7 @@ then the chunks are, so a result depends neither on the batch nor on the threads
 from __future__ import annotations
 
 from onnxfuse.custom_ops.host.shapes import fail
-from onnxfuse.custom_ops.host.tables import STRIP, Run
+from onnxfuse.custom_ops.host.tables import NONE, STRIP, Product, Run
 from onnxfuse.custom_ops.host.tiles import MOST_TASKS, Pool
 from onnxfuse.custom_ops.native.language import (
     WORD,
@@ -28,13 +28,17 @@ TILE_ROWS = 6
 """Their sums and one row of weights fill the registers. Up to this many rows are streamed."""
 CHUNK = 384
 """The most rows of weights in a chunk. With 128, large products take 5% longer."""
-BLOCK_TILES = 40
-"""The tiles that share a packed chunk. From 20 to 80 made no difference."""
-STREAMED_STRIPS = 32
-"""The most in a streamed piece, so that its sums stay near the core."""
+BLOCK_ROWS = 240
+"""The most rows that share a packed chunk. From 128 to 512 made no difference."""
+STREAMED_SUMS = 6144
+"""The most in a streamed piece: 24 KiB, which stay in L1."""
+PROBE_PERIOD = 13
+"""One product in so many looks for more threads. A prime does not keep step with layers."""
 LEAST_WORK = 1 << 19
 """Multiplications in a task, about 5 us. Fetching a weight counts as `TILE_ROWS`."""
 FLOAT = 4
+SCRATCH = (CHUNK + BLOCK_ROWS) * STRIP * FLOAT
+"""Bytes, for a packed chunk and a block's sums."""
 
 
 class Tile(Struct):
@@ -72,7 +76,6 @@ class Job(Struct):
     size: int
     strips: int
     chunk_count: int
-    chunk_depth: int
     task_count: int
     work: Address
     started: list[int] = inline(1)
@@ -83,7 +86,7 @@ class Job(Struct):
     """In each block."""
 
     pieces: int
-    piece_bytes: int
+    sums_pitch: int
     partials: int
     """The sums of each chunk of each piece."""
     chunks_done: list[int]
@@ -97,13 +100,10 @@ def multiply(run: Run, pool: Pool) -> None:
     job.size, job.strips = run.program.parameters[0].size, rounded_up(job.columns, STRIP)
     # An even number, which two threads can share without cutting the weights' rows.
     job.chunk_count = 2 * rounded_up(job.depth, 2 * CHUNK) if job.depth > 256 else 1
-    job.chunk_depth = rounded_up(job.depth, job.chunk_count)
-    worth = (job.rows + TILE_ROWS) * (job.depth * job.columns // STRIP) // (LEAST_WORK // STRIP)
-    job.task_count = max(min(min(worth, MOST_TASKS), 2 * max(run.program.threads, 1)), 1)
+    job.task_count = count_tasks(job, run.program.product)
     if job.rows > TILE_ROWS:
-        tiles = rounded_up(job.rows, TILE_ROWS)
-        job.blocks = rounded_up(tiles, BLOCK_TILES)
-        job.tiles, job.work = rounded_up(tiles, job.blocks), multiply_tiles
+        job.blocks = rounded_up(job.rows, BLOCK_ROWS)
+        job.tiles, job.work = rounded_up(job.rows, job.blocks * TILE_ROWS), multiply_tiles
         share(job, pool, job.task_count)
     elif job.rows:
         stream(job, pool)
@@ -112,6 +112,18 @@ def multiply(run: Run, pool: Pool) -> None:
 def rounded_up(count: int, divisor: int) -> int:
     """A quotient."""
     return (count + divisor - 1) // divisor
+
+
+def count_tasks(job: Job, product: Product) -> int:
+    """One for each thread: with two, products of 20 rows take a tenth longer.
+
+    ONNX Runtime does not say how many threads it has. So now and then there are twice as many
+    tasks as were ever seen at work together, and `run_task` notes whether that number has grown.
+    """
+    is_probe = product.runs % PROBE_PERIOD == 0 or job.rows > BLOCK_ROWS
+    product.runs += 1
+    worth = (job.rows + TILE_ROWS) * job.depth * job.strips // (LEAST_WORK // STRIP)
+    return max(min(min(worth, MOST_TASKS), max(product.threads, 1) << is_probe), 1)
 
 
 def share(job: Job, pool: Pool, count: int) -> None:
@@ -124,17 +136,12 @@ def share(job: Job, pool: Pool, count: int) -> None:
 
 
 def run_task(job: Job, task: int) -> None:
-    """ONNX Runtime does not say how many threads it has, so this notes how many were seen at once.
-
-    Later products make twice as many tasks. Fewer would idle threads, and more would cost each
-    task the weights that the one before it fetched.
-    """
-    program, busy = job.run.program, increment(job.started) + 1 - job.ended[0]
-    if busy > program.threads:
-        program.threads = busy
-    # A packed chunk, a block's sums, and a tile's widened rows.
-    floats = (TILE_ROWS + STRIP) * job.chunk_depth + BLOCK_TILES * TILE_ROWS * STRIP
-    memory = libc("malloc", floats * FLOAT + 64)
+    """Does a task's work, with the scratch memory that it needs."""
+    product, busy = job.run.program.product, increment(job.started) + 1 - job.ended[0]
+    if busy > product.threads:
+        product.threads, product.runs = busy, 0
+    widened = 0 if job.size == FLOAT else min(job.rows, BLOCK_ROWS) * job.depth * FLOAT
+    memory = libc("malloc", SCRATCH + widened + 64)
     if memory:
         call(job.work, job, task, (memory + 63) & -64)
     else:
@@ -158,71 +165,86 @@ def column_of(job: Job, strip: int) -> int:
     return min(strip * STRIP, job.columns - STRIP)
 
 
-def point_at_rows(job: Job, tile: Tile, row: int, chunk: int, buffer: int) -> None:
-    """Gives a tile its part of the first operand. Halves are widened into `buffer`."""
+def rows_as_floats(job: Job, first: int, stop: int, buffer: int) -> int:
+    """Where some rows of the first operand are. Halves are widened into `buffer`."""
+    rows = job.run.tensors[0].data + first * job.depth * job.size
+    if job.size == FLOAT:
+        return rows
+    call(job.run.program.product.widen, buffer, rows, (stop - first) * job.depth, 1, 0)
+    return buffer
+
+
+def aim(job: Job, tile: Tile, x: int, chunk: int) -> None:
+    """Gives a tile one chunk of the rows from `x` on."""
     start = row_of(job, chunk)
-    tile.depth = row_of(job, chunk + 1) - start
-    tile.x = job.run.tensors[0].data + (row * job.depth + start) * job.size
-    tile.x_pitch, tile.weights_pitch = job.depth * job.size, job.columns * job.size
-    if job.size != FLOAT:
-        pitch = job.chunk_depth * FLOAT
-        for line in range(tile.rows):
-            source = tile.x + line * tile.x_pitch
-            call(job.run.program.product.widen, buffer + line * pitch, source, tile.depth, 1, 0)
-        tile.x, tile.x_pitch = buffer, pitch
+    tile.depth, tile.x = row_of(job, chunk + 1) - start, x + start * FLOAT
+    tile.x_pitch, tile.weights_pitch = job.depth * FLOAT, job.columns * job.size
+
+
+def top_of(job: Job, tile: int) -> int:
+    """The row at which a tile starts."""
+    return job.rows * tile // (job.blocks * job.tiles)
 
 
 def multiply_tiles(job: Job, task: int, scratch: int) -> None:
     """Runs an equal share of all tiles, counted down each strip of each block in turn."""
-    total = job.blocks * job.strips * job.tiles
+    total, block, x = job.blocks * job.strips * job.tiles, NONE, 0
     first, stop = total * task // job.task_count, total * (task + 1) // job.task_count
     while first < stop:
-        top, cell = first % job.tiles, first // job.tiles
-        count = min(job.tiles - top, stop - first)
-        top += cell // job.strips * job.tiles
+        cell, count = first // job.tiles, min(job.tiles - first % job.tiles, stop - first)
+        top = cell // job.strips * job.tiles
+        if top != block:
+            x = rows_as_floats(
+                job, top_of(job, top), top_of(job, top + job.tiles), scratch + SCRATCH
+            )
+        block, top = top, top + first % job.tiles
+        rows = x + (top_of(job, top) - top_of(job, block)) * job.depth * FLOAT
         for chunk in range(job.chunk_count):
-            multiply_chunk(job, top, count, cell % job.strips, chunk, scratch)
+            multiply_chunk(job, rows, top, count, cell % job.strips, chunk, scratch)
         first += count
 
 
-def multiply_chunk(job: Job, top: int, count: int, strip: int, chunk: int, scratch: int) -> None:
+def multiply_chunk(
+    job: Job, x: int, top: int, count: int, strip: int, chunk: int, scratch: int
+) -> None:
     """Runs `count` tiles on one chunk of a strip. Between them they fetch the next chunk."""
-    program, tile, all_tiles = job.run.program, local(Tile, 1)[0], job.blocks * job.tiles
-    column, is_last, pitch = column_of(job, strip), chunk == job.chunk_count - 1, STRIP * FLOAT
-    sums = scratch + job.chunk_depth * pitch
-    widened = sums + BLOCK_TILES * TILE_ROWS * pitch
+    program, tile, pitch = job.run.program, local(Tile, 1)[0], STRIP * FLOAT
+    column, is_last = column_of(job, strip), chunk == job.chunk_count - 1
+    row, sums = top_of(job, top), scratch + CHUNK * pitch
+    aim(job, tile, x, chunk)
     tile.width, tile.every = program.cpu_lanes, count * STRIP // program.cpu_lanes
     tile.ahead = weights_at(job, chunk + 1, column)
     if is_last:
         tile.ahead = weights_at(job, 0, column_of(job, (strip + 1) % job.strips))
-    row = job.rows * top // all_tiles
+    fetched = rounded_up(tile.depth, tile.every) * tile.weights_pitch
     for number in range(count):
-        tile.rows = job.rows * (top + number + 1) // all_tiles - row
-        point_at_rows(job, tile, row, chunk, widened)
+        tile.rows = top_of(job, top + number + 1) - row
         y = job.run.tensors[2].data + (row * job.columns + column) * job.size
         for part in range(STRIP // tile.width):
             offset = part * tile.width
             tile.weights = 0 if number else weights_at(job, chunk, column + offset)
-            tile.packed = scratch + offset * job.chunk_depth * FLOAT
+            tile.packed = scratch + offset * CHUNK * FLOAT
             tile.sums, tile.sums_pitch = sums + offset * FLOAT, pitch
             tile.earlier = tile.sums if chunk else 0
             if is_last and job.size == FLOAT:
                 tile.sums, tile.sums_pitch = y + offset * FLOAT, tile.weights_pitch
             call(program.cpu_kernel, tile)
-            tile.ahead += rounded_up(job.chunk_depth, tile.every) * tile.weights_pitch
+            tile.ahead += fetched
         for line in range(tile.rows if is_last and job.size != FLOAT else 0):
             target = y + line * tile.weights_pitch
             call(program.product.total, target, sums + line * pitch, STRIP, 1, 0)
         row, sums = row + tile.rows, sums + tile.rows * pitch
+        tile.x += tile.rows * tile.x_pitch
 
 
 def stream(job: Job, pool: Pool) -> None:
     """With so few rows only memory counts, and that is fastest along the rows of the weights."""
-    least = max(rounded_up(job.strips, STREAMED_STRIPS), 2 if job.columns % STRIP else 1)
+    least = max(rounded_up(job.rows * job.columns, STREAMED_SUMS), 2 if job.columns % STRIP else 1)
     job.pieces = min(max(rounded_up(job.task_count, job.chunk_count), least), job.strips)
-    job.piece_bytes = job.rows * rounded_up(job.strips, job.pieces) * STRIP * FLOAT
+    # With a line between rows, which would otherwise be multiples of 4 KiB apart and collide.
+    job.sums_pitch = rounded_up(job.strips, job.pieces) * STRIP * FLOAT + 64
     count, counters = job.pieces * job.chunk_count, job.pieces * WORD
-    memory = libc("malloc", counters + 64 + count * job.piece_bytes)
+    memory = libc("malloc", counters + 64 + count * job.rows * job.sums_pitch)
     if not memory:
         fail(job.run, b"there is not enough memory")
         return
@@ -239,13 +261,14 @@ def stream_piece(job: Job, task: int, scratch: int) -> None:
     first = job.strips * piece // job.pieces
     tile.rows, tile.width = job.rows, (job.strips * (piece + 1) // job.pieces - first) * STRIP
     column = min(first * STRIP, job.columns - tile.width)
-    partials = job.partials + piece * job.chunk_count * job.piece_bytes
-    point_at_rows(job, tile, 0, chunk, scratch)
-    tile.weights, tile.sums_pitch = weights_at(job, chunk, column), tile.width * FLOAT
-    tile.sums = libc("memset", partials + chunk * job.piece_bytes, 0, job.piece_bytes)
+    size = job.rows * job.sums_pitch
+    partials = job.partials + piece * job.chunk_count * size
+    aim(job, tile, rows_as_floats(job, 0, job.rows, scratch), chunk)
+    tile.weights, tile.sums_pitch = weights_at(job, chunk, column), job.sums_pitch
+    tile.sums = libc("memset", partials + chunk * size, 0, size)
     call(kernels.stream, tile)
     if increment(view(list[int], view(int, job.chunks_done) + piece * WORD)) == job.chunk_count - 1:
         for row in range(job.rows):
             y = job.run.tensors[2].data + (row * job.columns + column) * job.size
             sums = partials + row * tile.sums_pitch
-            call(kernels.total, y, sums, tile.width, job.chunk_count, job.piece_bytes)
+            call(kernels.total, y, sums, tile.width, job.chunk_count, size)

@@ -125,12 +125,15 @@ class Image(Struct):
     kernels: list[int] = inline(4)
 
 
-class ProductKernels(Struct):
+class Product(Struct):
     """What a product needs besides the kernel for a tile. See `cpu.products`."""
 
     stream: Address
     widen: Address
     total: Address
+    threads: int = filled_at_run_time()
+    """The most that have worked on it at once. This and `runs` are hints, and threads may race."""
+    runs: int = filled_at_run_time()
 
 
 class Program(Struct):
@@ -161,10 +164,8 @@ class Program(Struct):
     """Roughly, the instructions that one vector takes."""
     cpu_carried: int = 0
     """The bytes of scratch memory that a kernel needs for each element of a row."""
-    product: ProductKernels = filled_at_run_time()
+    product: Product = filled_at_run_time()
     """Null, unless the region is a matrix product."""
-    threads: int = filled_at_run_time()
-    """The most that have worked on that product at once."""
 
     cuda_lanes: int
     images: list[Image] = filled_at_run_time()
