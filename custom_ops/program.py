@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxfuse.custom_ops import tensors
 from onnxfuse.custom_ops.body import Role
-from onnxfuse.custom_ops.cpu.products import product_sources, tile_width
+from onnxfuse.custom_ops.cpu.products import product_sources
 from onnxfuse.custom_ops.cpu.source import cpu_source
 from onnxfuse.custom_ops.cuda.source import boxes_per_launch, cuda_lanes
 from onnxfuse.custom_ops.expr import Expr, in_order
@@ -43,7 +43,6 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
 
     if lowered.is_product:
         texts = product_sources(lowered.outputs[0].dtype, processor)
-        program.cpu_kernel, program.cpu_lanes = link(texts.pop("tile")), tile_width(processor)
         program.product = tables.Product(**{name: link(texts[name]) for name in texts})
     else:
         source = cpu_source(lowered.kernel, processor)

@@ -168,13 +168,10 @@ class _Planner:
             try:
                 if is_named(node, choices.keep):
                     raise UnsupportedError("it is kept visible, as asked")
-                step = read_step(node, self.editor.opset, self.facts)
-                if step.kind is Kind.PRODUCT:
-                    self.add_product(step)
-                else:
-                    steps[node] = step
+                steps[node] = read_step(node, self.editor.opset, self.facts)
             except UnsupportedError as error:
                 self.refuse(node, str(error))
+        self.choose_products(steps)
         matched: set[ir.Node] = set()
         skipped: dict[ir.Node, str] = {}
         # Unless they choose nodes, the families only name regions, and are looked for there.
@@ -205,25 +202,29 @@ class _Planner:
             del steps[node]
         return steps
 
-    def add_product(self, step: Step) -> None:
-        if Kind.PRODUCT not in self.choices.enabled:
-            raise UnsupportedError(f"fusing {Kind.PRODUCT} is off")
-        products.check_operands(step.node, self.facts)
-        self.products.append(step)
-        self.costs[CPU].edges |= {step.sources()[0][0], *step.outputs}
-        self.reasons[CUDA][step.node] = "on CUDA, ONNX Runtime's cuBLAS computes all products"
+    def choose_products(self, steps: dict[ir.Node, Step]) -> None:
+        """Takes the products out of `steps`: no region grows over one."""
+        found = {n: steps.pop(n) for n in list(steps) if steps[n].kind is Kind.PRODUCT}
+        graphs = (self.editor.graph, self.editor.model.graph) if found else ()
+        for node, reason in products.choose([*found], self.facts, *graphs).items():
+            self.reasons[CUDA][node] = "on CUDA, ONNX Runtime runs all products"
+            if Kind.PRODUCT not in self.choices.enabled:
+                self.reasons[CPU][node] = f"fusing {Kind.PRODUCT} is off"
+            elif reason:
+                self.reasons[CPU][node] = reason
+            else:
+                self.products.append(found[node])
+                self.costs[CPU].edges |= {found[node].sources()[0][0], *node.outputs}
 
     def product_regions(self, others: Sequence[Region], layout: Layout) -> list[Region]:
         on_cpu = (part for r in others for part in ([r] if CPU in r.providers else r.inner))
         fused, regions = {step.node for part in on_cpu for step in part.steps}, []
         for step in self.products:
-            try:
-                products.check_neighbours(step.node, self.facts, fused)
-            except UnsupportedError as error:
-                self.reasons[CPU][step.node] = str(error)
-                continue
-            place, sides = layout.places[step.node], boundary([step])
-            regions.append(Region("Product", (), [step], *sides, step.alone, place, {CPU}, 0))
+            if reason := products.shared_kernel(step.node, self.facts, fused):
+                self.reasons[CPU][step.node] = reason
+            else:
+                place, sides = layout.places[step.node], boundary([step])
+                regions.append(Region("Product", (), [step], *sides, step.alone, place, {CPU}, 0))
         return regions
 
     def regions(self, steps: Iterable[Step], layout: Layout, provider: str) -> list[Region]:

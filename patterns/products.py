@@ -1,45 +1,79 @@
-"""Which MatMuls are faster on our kernel than on ONNX Runtime's, on the CPU."""
+"""Which MatMuls are faster on our kernel than on ONNX Runtime's, on the CPU.
+
+Ours gains by fetching weights from memory early. From the cache, ONNX Runtime's, which are packed
+at load, come faster. `benchmarks/products.py` shows both sides of each limit here.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
-from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.host.tables import STRIP
 from onnxfuse.patterns.editing import is_op
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.reserved import only_user, producer, swaps_last_axes
 
 LEAST_WEIGHTS = 1 << 17
+LEAST_WEIGHTS_IN_ALL = 1 << 23
+"""As floats, they fill a last-level cache of 32 MiB."""
+LEAST_ROWS = 8
+"""With fewer, ONNX Runtime already runs float32 at the speed of memory. It widens float16 first."""
 MOST_ROWS = 512
-"""Beyond them, fetching the weights is a few percent of the time, and both kernels are as fast."""
+"""With more, fetching the weights is a few percent of the time."""
 MOST_REPEATED = 0.03
 """The share of the columns that a last strip may compute again."""
 
 
-def check_operands(node: ir.Node, facts: Facts) -> None:
-    """Raises `UnsupportedError` unless a MatMul's operands suit the kernel."""
+def choose(
+    candidates: Sequence[ir.Node], facts: Facts, *graphs: ir.Graph
+) -> dict[ir.Node, str | None]:
+    """For each MatMul, why it stays ONNX Runtime's, or None. `graphs` are its own and the main."""
+    is_step = any(_has_state(graph, facts) for graph in graphs)
+    reasons = {node: _obstacle(node, facts, is_step) for node in candidates}
+    weights = {node.inputs[1] for node in candidates if reasons[node] is None}
+    if sum(map(facts.size, weights)) < LEAST_WEIGHTS_IN_ALL:
+        few = (
+            "the products that could have a kernel have so few weights that those stay in the cache"
+        )
+        return {node: reason or few for node, reason in reasons.items()}
+    return reasons
+
+
+def _obstacle(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
     x, weights = node.inputs
     maker, shape = producer(node, 1), facts.shape(weights) or ()
     # ONNX Runtime has integer kernels for weights that come from a DequantizeLinear.
     is_stored = maker is None or is_op(maker, "Constant", "Transpose", "Cast")
     sizes = [dim for dim in shape if isinstance(dim, int)]
     if not (facts.is_constant(weights) and is_stored and len(shape) == len(sizes) == 2):
-        raise UnsupportedError("its second operand is not a stored matrix of weights")
+        return "its second operand is not a stored matrix of weights"
     if min(sizes) < STRIP or math.prod(sizes) < LEAST_WEIGHTS:
-        raise UnsupportedError("its weights are so few that they stay in the cache")
+        return "it has too few weights to gain from fetching them early"
     if -sizes[1] % STRIP > MOST_REPEATED * sizes[1]:
-        raise UnsupportedError(f"its columns are too far from a multiple of {STRIP}")
-    rows = math.prod(dim for dim in (facts.shape(x) or ())[:-1] if isinstance(dim, int))
+        return f"its columns are too far from a multiple of {STRIP}"
+    outer = (facts.shape(x) or ())[:-1]
+    rows = math.prod(dim for dim in outer if isinstance(dim, int))
     if rows > MOST_ROWS:
-        raise UnsupportedError(f"with more than {MOST_ROWS} rows, ONNX Runtime's kernel is as fast")
+        return f"with more than {MOST_ROWS} rows, ONNX Runtime's kernel is as fast"
+    has_sequence = len(outer) > 1 and not all(isinstance(dim, int) for dim in outer[1:])
+    if rows < LEAST_ROWS and facts.dtype(x) == ir.DataType.FLOAT and (is_step or not has_sequence):
+        return (
+            f"it is likely to have under {LEAST_ROWS} rows, where ONNX Runtime's kernel is faster"
+        )
+    return None
 
 
-def check_neighbours(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> None:
-    """Raises `UnsupportedError` if ONNX Runtime's kernel takes in a node that is not `fused`."""
+def _has_state(graph: ir.Graph, facts: Facts) -> bool:
+    """Whether it looks like one step of a decoder, which takes and returns its caches."""
+    given = (value for value in graph.inputs if not value.is_initializer())
+    return len(graph.outputs) > 2 and sum(len(facts.shape(v) or ()) > 2 for v in given) > 1
+
+
+def shared_kernel(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> str | None:
+    """Why a MatMul stays, if ONNX Runtime's kernel takes in a neighbour that is not `fused`."""
     before = producer(node)
     is_flat = len(facts.shape(node.inputs[0]) or ()) == 2
     for other in (before, only_user(node)):
@@ -51,4 +85,5 @@ def check_neighbours(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> 
             is_taken = is_flat and is_op(other, "Add", "BatchNormalization")
         has_scalar = any(facts.is_constant(v) and facts.size(v) == 1 for v in other.inputs)
         if is_taken or (is_op(other, "Mul", "Div") and has_scalar):
-            raise UnsupportedError(f"ONNX Runtime's kernel also does the {other.op_type} beside it")
+            return f"ONNX Runtime's kernel also does the {other.op_type} beside it"
+    return None

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from onnxfuse.custom_ops.cpu.primitives import Vectors
-from onnxfuse.custom_ops.cpu.source import ATTRIBUTES, for_processor, register_size
+from onnxfuse.custom_ops.cpu.source import ATTRIBUTES, for_processor
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import cast, make
 from onnxfuse.custom_ops.host.products import FLOAT, TILE_ROWS, Tile
@@ -22,18 +22,16 @@ LINE = 64
 
 
 def beats_ort(processor: Processor) -> bool:
-    """Whether the kernels were measured to pay on such a processor."""
-    return processor.has("avx2") and processor.has("fma")
+    """The kernels are right anywhere, but a tile's sums take 24 registers of 64 bytes.
 
-
-def tile_width(processor: Processor) -> int:
-    """Four registers where there are 32, and otherwise two."""
-    return (4 if processor.has("avx512f") else 2) * register_size(processor) // FLOAT
+    A narrower tile for AVX2 was no faster than ONNX Runtime's.
+    """
+    return processor.has("avx512f")
 
 
 def product_sources(dtype: DType, processor: Processor) -> dict[str, str]:
-    """Assembly that defines `@kernel`, for a tile and for each kernel in `tables.Product`."""
-    width, wide = tile_width(processor), DType.float32
+    """Assembly that defines `@kernel`, for each kernel in `tables.Product`."""
+    width, wide = STRIP, DType.float32
     return {
         "tile": _Writer(processor, width).tile(dtype),
         "stream": _Writer(processor, width // 2).stream(dtype),
@@ -51,20 +49,21 @@ class _Writer:
         self.kind = self.vectors.type(DType.float32)
 
     def tile(self, dtype: DType) -> str:
-        """Multiplies a `Tile` whose sums stay in registers, in a form for each number of rows."""
+        """Multiplies a `Tile` of one strip, whose sums stay in registers, in a form for each number of rows."""
         out, tile = self.out, self.read_tile()
-        is_unpacked = out.let(f"icmp ne i64 {tile['weights']}, 0")
+        is_stored = out.let(f"icmp ne i64 {tile['weights']}, 0")
         for rows in range(1, TILE_ROWS + 1):
             forms = [functools.partial(self.tile_of, tile, rows, dtype, p) for p in (True, False)]
-            either = functools.partial(out.choose, is_unpacked, *forms)
+            either = functools.partial(out.choose, is_stored, *forms)
             out.choose(out.let(f"icmp eq i64 {tile['rows']}, {rows}"), either)
         return self.finish("ptr %tile")
 
-    def tile_of(self, tile: dict[str, str], rows: int, dtype: DType, packs: bool) -> None:
+    def tile_of(self, tile: dict[str, str], rows: int, dtype: DType, is_stored: bool) -> None:
         out, kind = self.out, self.kind
         xs = [self.at(tile["x"], row, tile["x_pitch"]) for row in range(rows)]
         sums = [self.holding(kind, "zeroinitializer") for _ in xs]
         ahead = self.holding("i64", tile["ahead"])
+        packs = out.let(f"icmp ne i64 {tile['packed']}, 0")
         with out.count("0", tile["depth"], tile["every"]) as first:
             fetched = out.let(f"load i64, ptr {ahead}")
             # Weights need not be aligned, so a strip may touch one line more than it fills.
@@ -75,9 +74,9 @@ class _Writer:
             with out.count(first, stop, 1) as step:
                 packed = self.at(tile["packed"], step, self.lanes * FLOAT)
                 stored = self.at(tile["weights"], step, tile["weights_pitch"])
-                weights = self.load(stored, dtype) if packs else self.load(packed)
-                if packs:
-                    self.store(packed, weights)
+                weights = self.load(stored, dtype) if is_stored else self.load(packed)
+                if is_stored:
+                    out.choose(packs, functools.partial(self.store, packed, weights))
                 for x, total in zip(xs, sums, strict=True):
                     before = out.let(f"load {kind}, ptr {total}")
                     after = self.accumulate(before, self.at(x, step, FLOAT), [weights])

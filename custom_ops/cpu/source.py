@@ -45,11 +45,6 @@ class CpuSource:
     carried: int
 
 
-def register_size(processor: Processor) -> int:
-    """The bytes in a vector register."""
-    return 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
-
-
 def for_processor(kernel: Kernel, processor: Processor) -> Kernel:
     """The same kernel, with only what the processor has instructions for."""
     is_x86 = processor.triple.startswith("x86")
@@ -59,6 +54,7 @@ def for_processor(kernel: Kernel, processor: Processor) -> Kernel:
 def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     """The kernel for one processor."""
     kernel = for_processor(kernel, processor)
+    register = 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
     widest = max(
         max(
             expr.dtype.size
@@ -68,7 +64,7 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
         2,
     )
     # Two registers for each value: a second, independent chain of instructions hides latency.
-    writer = _Writer(kernel, 2 * register_size(processor) // min(widest, 4))
+    writer = _Writer(kernel, 2 * register // min(widest, 4))
     signature = (
         "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch, i64 %spread)"
     )

@@ -30,6 +30,8 @@ CHUNK = 384
 """The most rows of weights in a chunk. With 128, large products take 5% longer."""
 BLOCK_ROWS = 240
 """The most rows that share a packed chunk. From 128 to 512 made no difference."""
+MOST_UNPACKED = 10
+"""For this many tiles, reading the weights where they are is faster than packing them."""
 STREAMED_SUMS = 6144
 """The most in a streamed piece: 24 KiB, which stay in L1."""
 PROBE_PERIOD = 13
@@ -50,13 +52,14 @@ class Tile(Struct):
     rows: int
     depth: int
     width: int
+    """A strip, except when streaming."""
     x: int
     x_pitch: int
     weights: int
     """Null once they are packed."""
     weights_pitch: int
     packed: int
-    """Where a tile leaves its weights for those below it, as floats without gaps."""
+    """Null, or where the first tile leaves the weights for those below it, as floats without gaps."""
     earlier: int
     """Null, or the sums of the chunks before, in rows of a strip."""
     sums: int
@@ -208,33 +211,29 @@ def multiply_chunk(
     job: Job, x: int, top: int, count: int, strip: int, chunk: int, scratch: int
 ) -> None:
     """Runs `count` tiles on one chunk of a strip. Between them they fetch the next chunk."""
-    program, tile, pitch = job.run.program, local(Tile, 1)[0], STRIP * FLOAT
+    kernels, tile, pitch = job.run.program.product, local(Tile, 1)[0], STRIP * FLOAT
     column, is_last = column_of(job, strip), chunk == job.chunk_count - 1
     row, sums = top_of(job, top), scratch + CHUNK * pitch
     aim(job, tile, x, chunk)
-    tile.width, tile.every = program.cpu_lanes, count * STRIP // program.cpu_lanes
-    tile.ahead = weights_at(job, chunk + 1, column)
+    tile.weights = weights_at(job, chunk, column)
+    tile.packed = scratch if count > MOST_UNPACKED else 0
+    tile.every, tile.ahead = count, weights_at(job, chunk + 1, column)
     if is_last:
         tile.ahead = weights_at(job, 0, column_of(job, (strip + 1) % job.strips))
     fetched = rounded_up(tile.depth, tile.every) * tile.weights_pitch
     for number in range(count):
         tile.rows = top_of(job, top + number + 1) - row
         y = job.run.tensors[2].data + (row * job.columns + column) * job.size
-        for part in range(STRIP // tile.width):
-            offset = part * tile.width
-            tile.weights = 0 if number else weights_at(job, chunk, column + offset)
-            tile.packed = scratch + offset * CHUNK * FLOAT
-            tile.sums, tile.sums_pitch = sums + offset * FLOAT, pitch
-            tile.earlier = tile.sums if chunk else 0
-            if is_last and job.size == FLOAT:
-                tile.sums, tile.sums_pitch = y + offset * FLOAT, tile.weights_pitch
-            call(program.cpu_kernel, tile)
-            tile.ahead += fetched
+        tile.sums, tile.sums_pitch, tile.earlier = sums, pitch, sums if chunk else 0
+        if is_last and job.size == FLOAT:
+            tile.sums, tile.sums_pitch = y, tile.weights_pitch
+        call(kernels.tile, tile)
         for line in range(tile.rows if is_last and job.size != FLOAT else 0):
             target = y + line * tile.weights_pitch
-            call(program.product.total, target, sums + line * pitch, STRIP, 1, 0)
+            call(kernels.total, target, sums + line * pitch, STRIP, 1, 0)
         row, sums = row + tile.rows, sums + tile.rows * pitch
-        tile.x += tile.rows * tile.x_pitch
+        tile.x, tile.ahead = tile.x + tile.rows * tile.x_pitch, tile.ahead + fetched
+        tile.weights = 0 if tile.packed else tile.weights
 
 
 def stream(job: Job, pool: Pool) -> None:

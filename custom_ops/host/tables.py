@@ -126,8 +126,9 @@ class Image(Struct):
 
 
 class Product(Struct):
-    """What a product needs besides the kernel for a tile. See `cpu.products`."""
+    """A matrix product's kernels, from `cpu.products`."""
 
+    tile: Address
     stream: Address
     widen: Address
     total: Address
