@@ -29,6 +29,7 @@ def main() -> None:
     for title, script, options in (
         ("Single regions", "regions", [*shared, "--peers"]),
         ("Shapes that never repeat", "new_shapes", shared),
+        ("Products on the CPU", "products", shared),
         ("Whole models", "models", [*shared, "--peers", *given.models]),
         ("Their regions", "model_regions", [*shared, *given.models]),
         ("Nodes left", "nodes", ["--peers", *given.models]),

@@ -43,7 +43,8 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
 
     if lowered.is_product:
         texts = product_sources(lowered.outputs[0].dtype, processor)
-        program.product = tables.Product(**{name: link(texts[name]) for name in texts})
+        symbols: dict[str, Any] = {name: link(text) for name, text in texts.items()}
+        program.product = tables.Product(**symbols)
     else:
         source = cpu_source(lowered.kernel, processor)
         program.cpu_kernel, program.cpu_lanes = link(source.text), source.lanes

@@ -54,8 +54,8 @@ _PAGE = """\
 
 <!-- Written by docs/generate_operators.py from the op table. -->
 
-These are the ops that a fused kernel can hold, in opsets 7 to {newest}, on both CPU and CUDA. Any
-other node stays with ONNX Runtime, as does one with a type or attribute that is not listed.
+These are the ops that a fused kernel can hold, in opsets 7 to {newest}. Any other
+node stays with ONNX Runtime, as does one with a type or attribute that is not listed.
 
 The types are those of the first input. Floats are float16, bfloat16, float32 and float64. Integers
 are signed or unsigned, of 8 to 64 bits. Numbers are both, and "all" adds bool. Strings, complex
@@ -75,6 +75,12 @@ Runtime, such as a Gather with computed indices; `onnxfuse explain` gives the re
 ## Reductions
 
 {reductions}
+
+## Products
+
+A product is [a region by itself](fusion.md#products-on-the-cpu).
+
+{products}
 
 ## Accuracy
 
@@ -138,6 +144,7 @@ def page() -> str:
         elementwise=_rows(table.ELEMENTWISE.values()),
         views=_rows(table.VIEWS.values()),
         reductions=_rows(table.REDUCTIONS.values()),
+        products=_rows(table.PRODUCTS.values()),
         others="\n".join(others),
     )
 

@@ -15,7 +15,7 @@ from onnxruntime import quantization
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 import onnxfuse
-from onnxfuse.patterns import products
+from onnxfuse.patterns import merging
 
 X_TO_Y = "g (float[96,64] x) => (float[96,64] y)"
 BIAS = normal(64)
@@ -390,7 +390,7 @@ def test_no_later_node_reads_a_product_that_was_merged(cpu, rest):
 
 def test_large_projections_are_not_merged_in_memory(monkeypatch):
     assert op_types(fuse(encoder())).count("MatMul") == 2
-    monkeypatch.setattr(products, "MAX_MERGED_BYTES", 3 * 16 * 16 * 4 - 1)
+    monkeypatch.setattr(merging, "MAX_MERGED_BYTES", 3 * 16 * 16 * 4 - 1)
     assert op_types(fuse(encoder())).count("MatMul") == 4
 
 

@@ -102,7 +102,7 @@ def test_every_entry_is_reached_by_keyboard_and_shows_names_as_text(visit, repor
             page.keyboard.press("ArrowDown")
         page.keyboard.press("ArrowRight")
     assert titles == page.locator("[role=option] b").all_text_contents()
-    assert titles[-2:] == ["Removed Identity", "MatMul"]
+    assert titles[-3:] == ["Removed Identity", "MatMul", "MatMul"]  # why not, for each provider
     assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
 
 

@@ -49,7 +49,7 @@ class _Writer:
         self.kind = self.vectors.type(DType.float32)
 
     def tile(self, dtype: DType) -> str:
-        """Multiplies a `Tile` of one strip, whose sums stay in registers, in a form for each number of rows."""
+        """Multiplies a `Tile` of one strip, whose sums stay in registers."""
         out, tile = self.out, self.read_tile()
         is_stored = out.let(f"icmp ne i64 {tile['weights']}, 0")
         for rows in range(1, TILE_ROWS + 1):
@@ -165,10 +165,8 @@ class _Writer:
         return variable
 
     def prefetch(self, address: str, *, is_near: bool) -> None:
-        locality = 3 if is_near else 2
-        self.out.do(
-            f"call void @llvm.prefetch.p0(ptr {self.pointer(address)}, i32 0, i32 {locality}, i32 1)"
-        )
+        place, locality = self.pointer(address), 3 if is_near else 2
+        self.out.do(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 {locality}, i32 1)")
 
     def load(self, address: str, dtype: DType = DType.float32) -> str:
         raw = self.out.let(f"load {self.vectors.type(dtype)}, ptr {self.pointer(address)}, align 1")

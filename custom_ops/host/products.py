@@ -59,7 +59,7 @@ class Tile(Struct):
     """Null once they are packed."""
     weights_pitch: int
     packed: int
-    """Null, or where the first tile leaves the weights for those below it, as floats without gaps."""
+    """Null, or where the first tile leaves the weights for the others, as floats without gaps."""
     earlier: int
     """Null, or the sums of the chunks before, in rows of a strip."""
     sums: int
