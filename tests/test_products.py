@@ -151,12 +151,12 @@ def test_a_model_with_many_weights_gets_checked_products(cpu, dtype):
     ran = cpu.check(model, result.model_proto, N=2, S=9)
     assert ran == ["Product", "BiasActivation", "Product"]
     assert onnxfuse.unfuse(result.model).graph[0].op_type == "MatMul"
-    assert onnxfuse.verify(model, result.model).passed
+    assert onnxfuse.verify(model, result.model).ok
 
 
 def test_a_wrong_kernel_is_found_by_the_check(in_any_model, monkeypatch):
-    def doubled(writer, total, x, rows, right=kernels._Writer.accumulate):
-        return right(writer, right(writer, total, x, rows), x, rows)
+    def doubled(writer, total, *factors, right=kernels._Writer.accumulate):
+        return right(writer, right(writer, total, *factors), *factors)
 
     monkeypatch.setattr(kernels._Writer, "accumulate", doubled)
     model = layer()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 from onnxfuse.custom_ops.cpu.primitives import Vectors
 from onnxfuse.custom_ops.cpu.source import ATTRIBUTES, for_processor
@@ -16,8 +15,8 @@ from onnxfuse.custom_ops.native.assembly import Assembly
 from onnxfuse.custom_ops.native.language import fields
 from onnxfuse.custom_ops.native.machine import Processor
 
-STREAMED_ROWS = 8
-"""Of weights, at a time, for more than two rows of sums. Memory is fastest with one."""
+STREAMED_AHEAD = 3
+"""How many rows ahead streamed weights are fetched."""
 LINE = 64
 
 
@@ -31,21 +30,20 @@ def beats_ort(processor: Processor) -> bool:
 
 def product_sources(dtype: DType, processor: Processor) -> dict[str, str]:
     """Assembly that defines `@kernel`, for each kernel in `tables.Product`."""
-    width, wide = STRIP, DType.float32
     return {
-        "tile": _Writer(processor, width).tile(dtype),
-        "stream": _Writer(processor, width // 2).stream(dtype),
-        "widen": _Writer(processor, width // 2).total(dtype, wide),
-        "total": _Writer(processor, width // 2).total(wide, dtype),
+        "tile": _Writer(processor).tile(dtype),
+        "stream": _Writer(processor).stream(dtype),
+        "widen": _Writer(processor).total(dtype, DType.float32),
+        "total": _Writer(processor).total(DType.float32, dtype),
     }
 
 
 class _Writer:
-    """One function, on vectors of floats. Addresses are integers, as in the host function."""
+    """One function, on vectors of one strip. Addresses are integers, as in the host function."""
 
-    def __init__(self, processor: Processor, lanes: int) -> None:
-        self.processor, self.lanes, self.out = processor, lanes, Assembly()
-        self.vectors = Vectors(self.out, lanes)
+    def __init__(self, processor: Processor) -> None:
+        self.processor, self.out = processor, Assembly()
+        self.vectors = Vectors(self.out, STRIP)
         self.kind = self.vectors.type(DType.float32)
 
     def tile(self, dtype: DType) -> str:
@@ -72,14 +70,14 @@ class _Writer:
             out.do(f"store i64 {self.at(fetched, 1, tile['weights_pitch'])}, ptr {ahead}")
             stop = self.least(self.at(first, 1, tile["every"]), tile["depth"])
             with out.count(first, stop, 1) as step:
-                packed = self.at(tile["packed"], step, self.lanes * FLOAT)
+                packed = self.at(tile["packed"], step, STRIP * FLOAT)
                 stored = self.at(tile["weights"], step, tile["weights_pitch"])
                 weights = self.load(stored, dtype) if is_stored else self.load(packed)
                 if is_stored:
                     out.choose(packs, functools.partial(self.store, packed, weights))
                 for x, total in zip(xs, sums, strict=True):
                     before = out.let(f"load {kind}, ptr {total}")
-                    after = self.accumulate(before, self.at(x, step, FLOAT), [weights])
+                    after = self.accumulate(before, self.factor(self.at(x, step, FLOAT)), weights)
                     out.do(f"store {kind} {after}, ptr {total}")
 
         def write(adds: bool) -> None:
@@ -96,33 +94,26 @@ class _Writer:
     def stream(self, dtype: DType) -> str:
         """Adds a `Tile` of any width to its sums in memory."""
         out, tile = self.out, self.read_tile()
-        whole = out.let(f"and i64 {tile['depth']}, {-STREAMED_ROWS}")
-        has_many = out.let(f"icmp sgt i64 {tile['rows']}, 2")
-        whole = out.let(f"select i1 {has_many}, i64 {whole}, i64 0")
-        for start, stop, count in (("0", whole, STREAMED_ROWS), (whole, tile["depth"], 1)):
-            with out.count(start, stop, count) as step:
-                top = self.at(tile["weights"], step, tile["weights_pitch"])
-                lines = [self.at(top, line, tile["weights_pitch"]) for line in range(count)]
-                with out.count("0", tile["width"], self.lanes) as column:
-                    places = [self.at(line, column, dtype.size) for line in lines]
-                    weights = [self.load(place, dtype) for place in places]
-                    for place in places:
-                        below = self.at(place, max(count, 3), tile["weights_pitch"])
-                        for offset in range(0, self.lanes * dtype.size, LINE):
-                            self.prefetch(self.at(below, 1, offset), is_near=True)
-                    with out.count("0", tile["rows"], 1) as row:
-                        x = self.at(self.at(tile["x"], step, FLOAT), row, tile["x_pitch"])
-                        sums = self.at(
-                            self.at(tile["sums"], column, FLOAT), row, tile["sums_pitch"]
-                        )
-                        self.store(sums, self.accumulate(self.load(sums), x, weights))
+        with out.count("0", tile["depth"], 1) as step:
+            line = self.at(tile["weights"], step, tile["weights_pitch"])
+            below = self.at(line, STREAMED_AHEAD, tile["weights_pitch"])
+            with out.count("0", tile["rows"], 1) as row:
+                factor = self.factor(self.at(self.at(tile["x"], row, tile["x_pitch"]), step, FLOAT))
+                start = self.at(tile["sums"], row, tile["sums_pitch"])
+                with out.count("0", tile["width"], STRIP) as column:
+                    for offset in range(0, STRIP * dtype.size, LINE):
+                        place = self.at(self.at(below, column, dtype.size), 1, offset)
+                        self.prefetch(place, is_near=True)
+                    weights = self.load(self.at(line, column, dtype.size), dtype)
+                    sums = self.at(start, column, FLOAT)
+                    self.store(sums, self.accumulate(self.load(sums), factor, weights))
         return self.finish("ptr %tile")
 
     def total(self, source: DType, target: DType) -> str:
         """Converts the sum of `parts` rows, which are at least one vector long."""
         out, kind = self.out, self.kind
-        last = out.let(f"sub i64 %length, {self.lanes}")
-        with out.count("0", "%length", self.lanes) as index:
+        last = out.let(f"sub i64 %length, {STRIP}")
+        with out.count("0", "%length", STRIP) as index:
             column = self.least(index, last)
             first = self.at("%source", column, source.size)
             total = self.holding(kind, self.load(first, source))
@@ -134,14 +125,13 @@ class _Writer:
             self.store(self.at("%target", column, target.size), result, target)
         return self.finish("i64 %target, i64 %source, i64 %length, i64 %parts, i64 %pitch")
 
-    def accumulate(self, total: str, x: str, weights: Sequence[str]) -> str:
-        """Adds each row of weights, times the next float from the address `x` on."""
-        for number, row in enumerate(weights):
-            place = self.pointer(self.at(x, number, FLOAT))
-            factor = self.vectors.splat("float", self.out.let(f"load float, ptr {place}, align 1"))
-            operands = ", ".join(f"{self.kind} {value}" for value in (factor, row, total))
-            total = self.out.let(f"call {self.kind} @llvm.fmuladd.v{self.lanes}f32({operands})")
-        return total
+    def factor(self, address: str) -> str:
+        value = self.out.let(f"load float, ptr {self.pointer(address)}, align 1")
+        return self.vectors.splat("float", value)
+
+    def accumulate(self, total: str, factor: str, weights: str) -> str:
+        operands = ", ".join(f"{self.kind} {value}" for value in (factor, weights, total))
+        return self.out.let(f"call {self.kind} @llvm.fmuladd.v{STRIP}f32({operands})")
 
     def read_tile(self) -> dict[str, str]:
         let = self.out.let

@@ -25,7 +25,9 @@ from onnxfuse.custom_ops.native.language import (
 )
 
 TILE_ROWS = 6
-"""Their sums and one row of weights fill the registers. Up to this many rows are streamed."""
+"""Their sums and one row of weights fill the registers."""
+MOST_STREAMED = 4
+"""With so few rows only memory counts, and that is fastest along the rows of the weights."""
 CHUNK = 384
 """The most rows of weights in a chunk. With 128, large products take 5% longer."""
 BLOCK_ROWS = 240
@@ -104,7 +106,7 @@ def multiply(run: Run, pool: Pool) -> None:
     # An even number, which two threads can share without cutting the weights' rows.
     job.chunk_count = 2 * rounded_up(job.depth, 2 * CHUNK) if job.depth > 256 else 1
     job.task_count = count_tasks(job, run.program.product)
-    if job.rows > TILE_ROWS:
+    if job.rows > MOST_STREAMED:
         job.blocks = rounded_up(job.rows, BLOCK_ROWS)
         job.tiles, job.work = rounded_up(job.rows, job.blocks * TILE_ROWS), multiply_tiles
         share(job, pool, job.task_count)
@@ -237,7 +239,7 @@ def multiply_chunk(
 
 
 def stream(job: Job, pool: Pool) -> None:
-    """With so few rows only memory counts, and that is fastest along the rows of the weights."""
+    """Computes a few rows: each task takes one chunk of a piece, which is some strips wide."""
     least = max(rounded_up(job.rows * job.columns, STREAMED_SUMS), 2 if job.columns % STRIP else 1)
     job.pieces = min(max(rounded_up(job.task_count, job.chunk_count), least), job.strips)
     # With a line between rows, which would otherwise be multiples of 4 KiB apart and collide.
@@ -254,7 +256,7 @@ def stream(job: Job, pool: Pool) -> None:
 
 
 def stream_piece(job: Job, task: int, scratch: int) -> None:
-    """Sums one chunk of some strips. Whichever task ends a piece adds up its chunks."""
+    """Sums one chunk of a piece. Whichever task ends a piece adds up its chunks."""
     kernels, tile = job.run.program.product, local(Tile, 1)[0]
     chunk, piece = task // job.pieces, task % job.pieces
     first = job.strips * piece // job.pieces
