@@ -50,6 +50,8 @@ def regions(path: Path, provider: str) -> Iterator[tuple[str, Body, Arrays, Arra
             continue
         seen.add(kind)
         body = functions.read_body(function, protos.values())
+        if lower(body).is_product:  # alone, its weights would be in the cache: see products.py
+            continue
         for arrays, _ in trials(list(zip(node.inputs, body.inputs, strict=True)), facts):
             if [array.shape for array in arrays] == shapes:
                 sides: list[Arrays] = [{}, {}]

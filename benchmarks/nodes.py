@@ -21,7 +21,7 @@ from onnxfuse.patterns.attention import ATTENTION_KEY
 from onnxfuse.patterns.facts import infer
 from onnxfuse.patterns.steps import ALIASES
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger")
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger", "Product")
 
 
 def flattened(path: Path, *, ort_ops: bool) -> ir.Model:
