@@ -18,21 +18,16 @@ from onnxfuse.patterns import products
 from onnxfuse.runtime.providers import CPU
 
 ROWS = (1, 4, 8, 20, 50, 128, 512, 2048)
-CHAINS = (  # the type, the first matrix, and the millions of weights in all
-    ("float32", (384, 384), 32),
-    ("float32", (768, 3072), 32),
-    ("float32", (1021, 2557), 32),
-    ("float16", (768, 3072), 32),
-    ("float32", (384, 384), 2),
-)
+CHAINS = (((384, 384), 32), ((768, 3072), 32), ((1021, 2557), 32), ((384, 384), 2))
+"""The first matrix, and the millions of weights in all."""
 
 
-def chain(dtype: str, shape: tuple[int, int], total: int) -> onnx.ModelProto:
+def chain(shape: tuple[int, int], total: int) -> onnx.ModelProto:
     """Products that keep their operand's variance."""
-    rng, kind = np.random.default_rng(0), helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    rng, kind = np.random.default_rng(0), onnx.TensorProto.FLOAT
     shapes = [shape, shape[::-1]] * round(total / 2 / np.prod(shape))
     arrays = (rng.standard_normal(s, np.float32) / np.sqrt(s[0]) for s in shapes)
-    weights = [numpy_helper.from_array(w.astype(dtype), f"w{n}") for n, w in enumerate(arrays)]
+    weights = [numpy_helper.from_array(w.astype(np.float32), f"w{n}") for n, w in enumerate(arrays)]
     steps = range(len(shapes))
     nodes = [helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in steps]
     ends = (
@@ -47,8 +42,8 @@ def main() -> None:
     given = arguments(__doc__).parse_args()
     products.LEAST_ROWS = products.LEAST_WEIGHTS_IN_ALL = 0
     print_row("Weights", "In all", "1 row", *ROWS[1:], is_header=True)
-    for dtype, shape, millions in CHAINS:
-        model = chain(dtype, shape, millions * 10**6)
+    for shape, millions in CHAINS:
+        model = chain(shape, millions * 10**6)
         theirs = ort.InferenceSession(model.SerializeToString(), options(given.threads), [CPU])
         ours = onnxfuse.InferenceSession(onnxfuse.optimize(model), options(given.threads), [CPU])
         if not ours.regions:
@@ -56,10 +51,10 @@ def main() -> None:
             return
         ratios = []
         for rows in ROWS:
-            feeds = {"x0": np.random.default_rng(0).standard_normal((rows, shape[0])).astype(dtype)}
+            feeds = {"x0": np.random.default_rng(0).standard_normal((rows, shape[0]), np.float32)}
             runners = {"ort": bound_runner(theirs, feeds), "ours": bound_runner(ours, feeds)}
             ratios.append(f"{speedup(*race(runners, given.seconds).values()).ratio:.2f}")
-        print_row(f"{dtype} [{shape[0]},{shape[1]}]", f"{millions} million", *ratios)
+        print_row(f"[{shape[0]},{shape[1]}]", f"{millions} million", *ratios)
 
 
 if __name__ == "__main__":

@@ -64,3 +64,13 @@ class Body(NamedTuple):
     calls: tuple[Call, ...]
     outputs: tuple[int, ...]
     opset: int
+    is_widened: bool = False
+    """Whether its kernel takes and gives float32 in the place of float16.
+
+    On the CPU, ONNX Runtime runs a node that has no float16 kernel on its float32 one, and passes
+    float32 from one such node to the next. So models work there whose values exceed float16.
+    """
+
+    def stored(self, dtype: DType) -> DType:
+        """The type in which its kernel finds or leaves a tensor."""
+        return dtype.widened if self.is_widened and dtype is DType.float16 else dtype

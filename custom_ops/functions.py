@@ -10,7 +10,16 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, helper, numpy_helper
 
-from onnxfuse.custom_ops.body import Attribute, Body, Call, Literal, Operand, Role, UnsupportedError
+from onnxfuse.custom_ops.body import (
+    CPU,
+    Attribute,
+    Body,
+    Call,
+    Literal,
+    Operand,
+    Role,
+    UnsupportedError,
+)
 from onnxfuse.custom_ops.dtypes import DType
 
 FORMAT_VERSION = 1
@@ -20,6 +29,7 @@ DRAFT_DOMAIN = "ai.onnxfuse"
 INPUTS_KEY = "onnxfuse.inputs"
 PROVIDERS_KEY = "onnxfuse.providers"
 REPLACED_KEY = "onnxfuse.replaced"
+WIDENED_KEY = "onnxfuse.widened"
 BIAS_KEY = "onnxfuse.bias"
 LARGEST_LITERAL = 1024
 _MOST_VISITS = 1 << 14
@@ -120,6 +130,8 @@ def write_function(
     operands = (o.dtype.name + ("" if o.role is Role.TENSOR else f":{o.role}") for o in body.inputs)
     function.metadata_props.add(key=INPUTS_KEY, value=" ".join(operands))
     function.metadata_props.add(key=PROVIDERS_KEY, value=" ".join(sorted(providers)))
+    if body.is_widened:
+        function.metadata_props.add(key=WIDENED_KEY, value=CPU)
     return function
 
 
@@ -132,7 +144,9 @@ def _write_attribute(name: str, value: Attribute) -> AttributeProto:
     )
 
 
-def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) -> Body:
+def read_body(
+    function: FunctionProto, functions: Iterable[FunctionProto] = (), provider: str = CPU
+) -> Body:
     """A function's body, with those of its domain's `functions` that it calls written out."""
     callable_ = {
         (other.domain, other.name): other for other in functions if other.domain == function.domain
@@ -166,7 +180,8 @@ def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) 
             Operand(DType[dtype], Role(role or Role.TENSOR)) for dtype, _, role in described
         )
         outputs = write_out(function, range(len(inputs)), 0)
-        return Body(inputs, tuple(calls), tuple(outputs), _opset_of(function))
+        is_widened = metadata_of(function).get(WIDENED_KEY) == provider
+        return Body(inputs, tuple(calls), tuple(outputs), _opset_of(function), is_widened)
     except (KeyError, ValueError, TypeError) as error:
         raise UnsupportedError("its function is malformed") from error
 

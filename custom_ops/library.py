@@ -45,11 +45,14 @@ CALLBACKS: dict[str, Callable[..., object]] = {
     "GetEndVersion": ort.last_version,
     "ReleaseMayInplace": ort.release_offer,
 }
+_DECLARING = {"GetInputType": ort.declared_input_type, "GetOutputType": ort.declared_output_type}
+_NO_PROVIDER = "onnxfuse.declaration"
 _OFFERS = dict(enumerate((ort.offer_first, ort.offer_second, ort.offer_third)))
 _EXPORTS: tuple[Callable[..., object], ...] = (
     ort.register,
     arrays.run_on_arrays,
     *dict.fromkeys(CALLBACKS.values()),
+    *_DECLARING.values(),
     *_OFFERS.values(),
 )
 
@@ -104,25 +107,31 @@ def build_library(domain: str, bodies: Mapping[str, Body], target: Target) -> tu
     """An `api.Library` with an op for each body.
 
     ONNX Runtime may fall back to the CPU by itself, and fails there on an op that is registered
-    for CUDA alone. So every op has a CPU kernel.
+    for CUDA alone. So every op has a CPU kernel. A widened region also gets an op with its
+    declared types, for no provider: the model then loads, and finds only the float32 kernel.
     """
     programs, objects = compile_programs(list(bodies.values()), target)
     shared = Shared(driver=Driver(path=target.gpus.driver.encode() if target.gpus else b""))
     providers = {CPU_PROVIDER: False} | ({target.gpus.provider: True} if target.gpus else {})
     suffix = hashlib.sha256(repr(target).encode()).hexdigest()[:8]
-    ops = [
-        CustomOp(
-            callbacks=Callbacks(**CALLBACKS, GetMayInplace=_offer(lower(body))),  # type: ignore[arg-type]
+
+    def op(name: str, program: Program, provider: str) -> CustomOp:
+        callbacks = CALLBACKS | (_DECLARING if provider == _NO_PROVIDER else {})
+        return CustomOp(
+            callbacks=Callbacks(**callbacks, GetMayInplace=_offer(lower(bodies[name]))),  # type: ignore[arg-type]
             name=name.encode(),
             withdrawn_name=f"{name}.{suffix}".encode(),
             provider=provider.encode(),
-            on_cuda=on_cuda,
+            on_cuda=providers.get(provider, False),
             program=program,
             shared=shared,
         )
-        for (name, body), program in zip(bodies.items(), programs, strict=True)
-        for provider, on_cuda in providers.items()
-    ]
+
+    ops = []
+    for name, program in zip(bodies, programs, strict=True):
+        ops += [op(name, program, provider) for provider in providers]
+        if any(parameter.dtype != parameter.declared for parameter in program.parameters):
+            ops.append(op(name, program, _NO_PROVIDER))
     return pack(
         Library(shared=shared, domain_name=domain.encode(), ops=ops, op_count=len(ops))
     ), objects

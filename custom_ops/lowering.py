@@ -70,6 +70,7 @@ class Destination:
 class Lowered:
     """A kernel, and what its ports and uniforms stand for."""
 
+    body: Body
     kernel: Kernel
     inputs: tuple[Input, ...]
     outputs: tuple[Tensor, ...]
@@ -84,7 +85,7 @@ class Lowered:
 
     @property
     def is_product(self) -> bool:
-        """Whether it is a matrix product. Its kernel is then empty."""
+        """Whether it is a matrix product. Its kernel is then empty, and it is widened."""
         return isinstance(self.outputs[0], Product)
 
 
@@ -101,7 +102,7 @@ def lower(body: Body) -> Lowered:
     outputs = [values[number] for number in body.outputs]
     if any(isinstance(value, Product) for value in values):
         return _product(body, inputs, values[-1])
-    state = _Lowering(inputs)
+    state = _Lowering(body, inputs)
     try:
         stores = [
             state.store(number, source, moves)
@@ -127,8 +128,9 @@ def lower(body: Body) -> Lowered:
     if not stores or not inputs:
         raise UnsupportedError("the region has no inputs or no outputs")
     results, per_row, destinations = zip(*stores, strict=True)
-    loaded = tuple(inputs[number].dtype for number, _ in state.loads)
+    loaded = tuple(body.stored(inputs[number].dtype) for number, _ in state.loads)
     return Lowered(
+        body,
         Kernel(loaded, tuple(rewrite(results, _drop_round_trip)), per_row),
         tuple(inputs),
         tuple(outputs),
@@ -148,8 +150,8 @@ def _product(body: Body, inputs: list[Input], result: Tensor) -> Lowered:
         or body.outputs != (2,)
     ):
         raise UnsupportedError("a product has a kernel only by itself, for two tensors of one type")
-    rules = tuple(in_order([result.shape]))
-    return Lowered(Kernel((), (), ()), tuple(inputs), (result,), (), (), (), (), (), rules)
+    body, rules = body._replace(is_widened=True), tuple(in_order([result.shape]))
+    return Lowered(body, Kernel((), (), ()), tuple(inputs), (result,), (), (), (), (), (), rules)
 
 
 def _rules(
@@ -206,7 +208,8 @@ def _number(item: Key, numbers: dict[Key, int]) -> int:
 
 
 class _Lowering:
-    def __init__(self, inputs: list[Input]) -> None:
+    def __init__(self, body: Body, inputs: list[Input]) -> None:
+        self.stored = body.stored
         self.scalar_shapes = {x.shape for x in inputs if x.role is Role.SCALAR}
         self.loads: dict[tuple[int, Site | None], int] = {}
         self.windows: dict[Site, int] = {}
@@ -248,7 +251,7 @@ class _Lowering:
             if leaf.primitive == "load" or (leaf.primitive, leaf.dtype) == ("uniform", DType.bool)
         ]
         return (
-            cast(value, tensor.dtype),
+            cast(value, self.stored(tensor.dtype)),
             per_row,
             Destination(
                 output,
@@ -303,11 +306,13 @@ class _Lowering:
                 return constant(tensor.value.items[0], tensor.dtype)
             case Input(role=Role.SCALAR):
                 return make(
-                    "scalar", tensor.dtype, detail=_number((tensor.number, None), self.loads)
+                    "scalar",
+                    self.stored(tensor.dtype),
+                    detail=_number((tensor.number, None), self.loads),
                 )
             case Input(role=Role.TENSOR):
                 port = _number((tensor.number, _locate(frame, tensor.shape)), self.loads)
-                return make("load", tensor.dtype, detail=port)
+                return make("load", self.stored(tensor.dtype), detail=port)
             case Apply():
                 return tensor.formula(*[self.value(operand, frame) for operand in tensor.operands])
             case Reshaped() if self.reductions_under(tensor):

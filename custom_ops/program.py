@@ -42,8 +42,7 @@ def compile_program(lowered: Lowered, processor: Processor | None) -> Compiled:
         return Symbol(name)
 
     if lowered.is_product:
-        texts = product_sources(lowered.outputs[0].dtype, processor)
-        symbols: dict[str, Any] = {name: link(text) for name, text in texts.items()}
+        symbols: dict[str, Any] = {name: link(text) for name, text in product_sources().items()}
         program.product = tables.Product(**symbols)
     else:
         source = cpu_source(lowered.kernel, processor)
@@ -86,7 +85,7 @@ def _tables(lowered: Lowered) -> Program:
     numbers |= {None: NONE, ABSENT: NONE, SPACE: tables.SPACE}
 
     def port(tensor: int, site: Site | None, mask: int) -> tables.Port:
-        size = parameters[tensor].dtype.size
+        size = lowered.body.stored(parameters[tensor].dtype).size
         return tables.Port(tensor=tensor, size=size, site=sites.get(site, NONE), users=mask)
 
     def counted(name: str, items: list[Any]) -> dict[str, Any]:
@@ -118,8 +117,9 @@ def _tables(lowered: Lowered) -> Program:
     def parameter(tensor: tensors.Tensor) -> tables.Parameter:
         role = tensor.role if isinstance(tensor, Input) else None
         return tables.Parameter(
-            dtype=tensor.dtype,
-            size=tensor.dtype.size,
+            dtype=(stored := lowered.body.stored(tensor.dtype)),
+            declared=tensor.dtype,
+            size=stored.size,
             shape=numbers[tensor.shape],
             is_scalar=role is Role.SCALAR,
             on_host=role is Role.HOST,

@@ -14,11 +14,11 @@ def cuda_source(body: Body) -> str:
     """The CUDA kernels, without the helpers that all regions share."""
     if lower(body).is_product:
         raise UnsupportedError("a product has a kernel only on the CPU")
-    return kernel_source(lower(body).kernel)
+    return kernel_source(lower(body._replace(is_widened=False)).kernel)
 
 
 def llvm_source(body: Body) -> str:
     """The CPU kernel, for this machine."""
     if lower(body).is_product:
-        return product_sources(body.inputs[0].dtype, this_processor())["tile"]
+        return product_sources()["tile"]
     return cpu_source(lower(body).kernel, this_processor()).text

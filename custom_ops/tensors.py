@@ -147,10 +147,7 @@ class Reduced(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class Product(Tensor):
-    """The rows of `x`, times a matrix."""
-
-    x: Tensor
-    weights: Tensor
+    """The rows of the region's first input, times its second."""
 
 
 SUM = Reduction(0.0, Expr.__add__)

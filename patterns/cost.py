@@ -19,7 +19,7 @@ from onnxfuse.custom_ops.body import CPU, CUDA, Body, Role
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns.editing import attribute, is_op
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.steps import DTYPES, PICKS, Source, Step
+from onnxfuse.patterns.steps import DTYPES, PICKS, Kind, Source, Step
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,6 @@ class Costs:
 
     def __init__(self, provider: str, facts: Facts, main: ir.Graph) -> None:
         self.edges = {*main.inputs, *main.outputs}
-        """The values that have their declared type in any case."""
         self.provider, self.machine, self.facts = provider, MACHINES[provider], facts
         self.elements = functools.cache(self._elements)
         self.size = functools.cache(self._size)
@@ -190,20 +189,38 @@ class Costs:
             + work / machine.instructions_per_us
         )
 
+    def widens(
+        self, steps: Sequence[Step], inputs: Iterable[Source], outputs: Iterable[ir.Value]
+    ) -> bool:
+        """Whether a region must be widened, lest it round a value that ONNX Runtime does not."""
+        nodes = {step.node for step in steps}
+        return any(step.kind is not Kind.VIEW for step in steps) and any(
+            value not in self.edges
+            or (value.producer() in nodes and not nodes.issuperset(value.consumers()))
+            for value in self._halves(inputs, outputs)
+        )
+
+    def _halves(self, inputs: Iterable[Source], outputs: Iterable[ir.Value]) -> list[ir.Value]:
+        variables = [value for value, _ in inputs if not self.facts.is_constant(value)]
+        return list(filter(self._is_widened, [*variables, *outputs]))
+
     def pays(
         self,
-        steps: Iterable[Step],
+        steps: Sequence[Step],
         unfused: float,
         fused: float,
-        inputs: Iterable[Source],
-        outputs: Iterable[ir.Value],
+        inputs: Collection[Source],
+        outputs: Collection[ir.Value],
     ) -> bool:
         """Whether a saving is clear enough to act on."""
         # A reshape saves nothing: our host function has to work out its shape too.
         unfused -= self.machine.alias * sum(step.is_alias for step in steps)
-        variables = [value for value, _ in inputs if not self.facts.is_constant(value)]
-        for value in filter(self._is_widened, [*variables, *outputs]):
-            cast = self.machine.launch + 3 * self.size(value) / self.machine.bytes_per_us
-            # At an edge we save ONNX Runtime a cast, and elsewhere we cause one.
-            fused += -cast if value in self.edges else cast
+        widens = self.widens(steps, inputs, outputs)
+        for value in self._halves(inputs, outputs):
+            one_pass = self.size(value) / self.machine.bytes_per_us
+            cast, is_edge = self.machine.launch + 3 * one_pass, value in self.edges
+            if widens:  # Twice the bytes. At the model's edge, a view would have needed no cast.
+                fused += one_pass + cast * is_edge
+            else:  # At the model's edge we save ONNX Runtime a cast, and inside it we cause one.
+                fused += -cast if is_edge else cast
         return unfused - fused >= max(LEAST_GAIN * unfused, 0.6 * self.machine.launch)

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from onnxfuse.custom_ops import table
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, UnsupportedError
+from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns import catalog, products
 from onnxfuse.patterns.biases import MovedBias, move_biases
@@ -57,6 +58,7 @@ class Region:
     inputs: list[Source]
     outputs: list[ir.Value]
     body: Body
+    """If it is widened, that holds on the CPU."""
     position: float
     providers: set[str]
     bytes_saved: int
@@ -124,7 +126,8 @@ class _Planner:
         self.reasons: dict[str, dict[ir.Node, str]] = {provider: {} for provider in PROVIDERS}
         self.matches: defaultdict[ir.Node, list[Match]] = defaultdict(list)
         self.families = [named for named in catalog.FAMILIES if named.name in choices.enabled]
-        self.products: list[Step] = []
+        self.products: dict[ir.Node, Step] = {}
+        """No region grows over these."""
         self.first_of_kind: dict[object, Region] = {}
         self.models: dict[Region, Region] = {}
         """For each region, the first that is like it. A deep model repeats a few."""
@@ -147,7 +150,7 @@ class _Planner:
         regions += self.regions(
             [step for step in steps.values() if step.node not in taken], layout, CPU
         )
-        regions += self.product_regions(regions, layout)
+        regions += list(self.product_regions(regions, layout))
         refusals = [
             Refusal(node, provider, self.reasons[provider][node])
             for node in graph
@@ -171,7 +174,7 @@ class _Planner:
                 steps[node] = read_step(node, self.editor.opset, self.facts)
             except UnsupportedError as error:
                 self.refuse(node, str(error))
-        self.choose_products(steps)
+        self.products = {n: steps.pop(n) for n in list(steps) if steps[n].kind is Kind.PRODUCT}
         matched: set[ir.Node] = set()
         skipped: dict[ir.Node, str] = {}
         # Unless they choose nodes, the families only name regions, and are looked for there.
@@ -202,30 +205,19 @@ class _Planner:
             del steps[node]
         return steps
 
-    def choose_products(self, steps: dict[ir.Node, Step]) -> None:
-        """Takes the products out of `steps`: no region grows over one."""
-        found = {n: steps.pop(n) for n in list(steps) if steps[n].kind is Kind.PRODUCT}
-        graphs = (self.editor.graph, self.editor.model.graph) if found else ()
-        for node, reason in products.choose([*found], self.facts, *graphs).items():
+    def product_regions(self, others: Sequence[Region], layout: Layout) -> Iterator[Region]:
+        on_cpu = (part for r in others for part in ([r] if CPU in r.providers else r.inner))
+        fused = {step.node for part in on_cpu for step in part.steps}
+        obstacles = products.obstacles(self.products, self.editor, fused)
+        for node, step in self.products.items():
             self.reasons[CUDA][node] = "on CUDA, ONNX Runtime runs all products"
             if Kind.PRODUCT not in self.choices.enabled:
                 self.reasons[CPU][node] = f"fusing {Kind.PRODUCT} is off"
-            elif reason:
-                self.reasons[CPU][node] = reason
+            elif node in obstacles:
+                self.reasons[CPU][node] = obstacles[node]
             else:
-                self.products.append(found[node])
-                self.costs[CPU].edges |= {found[node].sources()[0][0], *node.outputs}
-
-    def product_regions(self, others: Sequence[Region], layout: Layout) -> list[Region]:
-        on_cpu = (part for r in others for part in ([r] if CPU in r.providers else r.inner))
-        fused, regions = {step.node for part in on_cpu for step in part.steps}, []
-        for step in self.products:
-            if reason := products.shared_kernel(step.node, self.facts, fused):
-                self.reasons[CPU][step.node] = reason
-            else:
-                place, sides = layout.places[step.node], boundary([step])
-                regions.append(Region("Product", (), [step], *sides, step.alone, place, {CPU}, 0))
-        return regions
+                place = layout.places[node]
+                yield Region("Product", (), [step], *boundary([step]), step.alone, place, {CPU}, 0)
 
     def regions(self, steps: Iterable[Step], layout: Layout, provider: str) -> list[Region]:
         reasons, costs = self.reasons[provider], self.costs[provider]
@@ -263,6 +255,10 @@ class _Planner:
         steps, costs, place = group.steps, self.costs[CUDA], group.position
         inputs, outputs = boundary(steps)
         body = body_of(steps, inputs, outputs)
+        if self.costs[provider].widens(steps, inputs, outputs):
+            if all(operand.dtype is not DType.float16 for operand in body.inputs):
+                raise UnsupportedError("it would round to float16 where ONNX Runtime does not")
+            body = body._replace(is_widened=True)
         kind = (body, provider, name, *self.surroundings(steps, inputs))
         if (first := self.first_of_kind.get(kind)) is None:
             lower(body)
@@ -285,8 +281,9 @@ class _Planner:
             yield (
                 self.facts.shape(v),
                 self.facts.is_constant(v),
+                v.is_graph_input(),
                 v.is_graph_output(),
-                v in self.costs[CPU].edges,
+                v.is_graph_output() and any(user not in places for user in v.consumers()),
             )
         for node in filter(self.matches.__contains__, places):
             yield from ((m.pattern, *map(places.get, m.nodes)) for m in self.matches[node])
@@ -295,6 +292,7 @@ class _Planner:
         twins, reasons = dict(zip(first.steps, region.steps, strict=True)), self.reasons[CPU]
         reasons.update((twins[s].node, reasons[s.node]) for s in first.steps if s.node in reasons)
         region.providers |= first.providers
+        region.body = first.body
         for part in first.inner:
             inputs, outputs = boundary(steps := [twins[step] for step in part.steps])
             region.inner.append(replace(part, steps=steps, inputs=inputs, outputs=outputs))
@@ -307,6 +305,7 @@ class _Planner:
         inner = self.regions(region.steps, layout, CPU)
         if inner and len(inner[0].steps) == len(region.steps):
             region.providers.add(CPU)
+            region.body = region.body._replace(is_widened=inner[0].body.is_widened)
         else:
             region.inner = inner
 

@@ -7,12 +7,12 @@ at load, come faster. `benchmarks/products.py` shows both sides of each limit he
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container
 
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.host.tables import STRIP
-from onnxfuse.patterns.editing import is_op
+from onnxfuse.patterns.editing import Editor, is_op
 from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.reserved import only_user, producer, swaps_last_axes
 
@@ -20,29 +20,29 @@ LEAST_WEIGHTS = 1 << 17
 LEAST_WEIGHTS_IN_ALL = 1 << 23
 """As floats, they fill a last-level cache of 32 MiB."""
 LEAST_ROWS = 8
-"""With fewer, ONNX Runtime already runs float32 at the speed of memory. It widens float16 first."""
+"""With fewer, ONNX Runtime already runs at the speed of memory."""
 MOST_ROWS = 512
 """With more, fetching the weights is a few percent of the time."""
 MOST_REPEATED = 0.03
 """The share of the columns that a last strip may compute again."""
 
 
-def choose(
-    candidates: Sequence[ir.Node], facts: Facts, *graphs: ir.Graph
-) -> dict[ir.Node, str | None]:
-    """For each MatMul, why it stays ONNX Runtime's, or None. `graphs` are its own and the main."""
-    is_step = any(_has_state(graph, facts) for graph in graphs)
-    reasons = {node: _obstacle(node, facts, is_step) for node in candidates}
-    weights = {node.inputs[1] for node in candidates if reasons[node] is None}
-    if sum(map(facts.size, weights)) < LEAST_WEIGHTS_IN_ALL:
-        few = (
-            "the products that could have a kernel have so few weights that those stay in the cache"
-        )
-        return {node: reason or few for node, reason in reasons.items()}
-    return reasons
+def obstacles(
+    products: Collection[ir.Node], editor: Editor, fused: Container[ir.Node]
+) -> dict[ir.Node, str]:
+    """Why some of a graph's MatMuls stay ONNX Runtime's. `fused` nodes are in the CPU's regions."""
+    facts, graphs = editor.facts, (editor.graph, editor.model.graph)
+    is_step = bool(products) and any(_has_state(graph, facts) for graph in graphs)
+    found = {node: _in_operands(node, facts, is_step) for node in products}
+    weights = {node.inputs[1] for node in products if not found[node]}
+    are_few = sum(map(facts.size, weights)) < LEAST_WEIGHTS_IN_ALL
+    few = "the graph's products have so few weights that those stay in the cache"
+    for node in products:
+        found[node] = found[node] or (few if are_few else _in_neighbours(node, facts, fused))
+    return {node: reason for node, reason in found.items() if reason}
 
 
-def _obstacle(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
+def _in_operands(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
     x, weights = node.inputs
     maker, shape = producer(node, 1), facts.shape(weights) or ()
     # ONNX Runtime has integer kernels for weights that come from a DequantizeLinear.
@@ -59,7 +59,7 @@ def _obstacle(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
     if rows > MOST_ROWS:
         return f"with more than {MOST_ROWS} rows, ONNX Runtime's kernel is as fast"
     has_sequence = len(outer) > 1 and not all(isinstance(dim, int) for dim in outer[1:])
-    if rows < LEAST_ROWS and facts.dtype(x) == ir.DataType.FLOAT and (is_step or not has_sequence):
+    if rows < LEAST_ROWS and (is_step or not has_sequence):
         return (
             f"it is likely to have under {LEAST_ROWS} rows, where ONNX Runtime's kernel is faster"
         )
@@ -72,8 +72,7 @@ def _has_state(graph: ir.Graph, facts: Facts) -> bool:
     return len(graph.outputs) > 2 and sum(len(facts.shape(v) or ()) > 2 for v in given) > 1
 
 
-def shared_kernel(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> str | None:
-    """Why a MatMul stays, if ONNX Runtime's kernel takes in a neighbour that is not `fused`."""
+def _in_neighbours(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> str | None:
     before = producer(node)
     is_flat = len(facts.shape(node.inputs[0]) or ()) == 2
     for other in (before, only_user(node)):

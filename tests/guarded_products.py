@@ -5,9 +5,8 @@ import itertools
 import mmap
 
 import numpy as np
-import onnx
 from support import as_one_region, assert_close, normal, truth
-from test_products import TYPES, kernels, product, weights
+from test_products import kernels, product, weights
 
 import onnxfuse
 
@@ -25,18 +24,16 @@ def guarded(array, is_at_end):
 
 
 kernels.beats_ort = lambda _: True
-for dtype in TYPES:
-    fused = as_one_region(product(dtype))
-    session = onnxfuse.InferenceSession(fused, None, ["CPUExecutionProvider"])
-    cases = itertools.product((1, 3, 7, 67, 250), (64, 301, 769), (64, 65, 1100), (False, True))
-    for rows, depth, columns, is_at_end in cases:
-        feeds = {"x": normal(rows, depth, dtype=dtype), "w": weights(depth, columns, dtype=dtype)}
-        arrays = feeds | {"y": np.zeros((rows, columns), dtype)}
-        arrays = {name: guarded(array, is_at_end) for name, array in arrays.items()}
-        binding, kind = session.io_binding(), onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        for name, array in arrays.items():
-            bind = binding.bind_output if name == "y" else binding.bind_input
-            bind(name, "cpu", 0, kind, array.shape, array.ctypes.data)
-        session.run_with_iobinding(binding)
-        assert_close([arrays["y"]], truth(product(dtype), feeds))
-    print(*session.regions)
+session = onnxfuse.InferenceSession(as_one_region(product()), None, ["CPUExecutionProvider"])
+cases = itertools.product((1, 3, 7, 67, 250), (64, 301, 769), (64, 65, 1100), (False, True))
+for rows, depth, columns, is_at_end in cases:
+    feeds = {"x": normal(rows, depth), "w": weights(depth, columns)}
+    arrays = feeds | {"y": np.zeros((rows, columns), np.float32)}
+    arrays = {name: guarded(array, is_at_end) for name, array in arrays.items()}
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        bind = binding.bind_output if name == "y" else binding.bind_input
+        bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    session.run_with_iobinding(binding)
+    assert_close([arrays["y"]], truth(product(), feeds))
+print(*session.regions)

@@ -45,15 +45,10 @@ class CpuSource:
     carried: int
 
 
-def for_processor(kernel: Kernel, processor: Processor) -> Kernel:
-    """The same kernel, with only what the processor has instructions for."""
-    is_x86 = processor.triple.startswith("x86")
-    return kernel.for_provider(CPU, converts_float16=processor.has("f16c") or not is_x86)
-
-
 def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     """The kernel for one processor."""
-    kernel = for_processor(kernel, processor)
+    is_x86 = processor.triple.startswith("x86")
+    kernel = kernel.for_provider(CPU, converts_float16=processor.has("f16c") or not is_x86)
     register = 64 if processor.has("avx512f") else 32 if processor.has("avx") else 16
     widest = max(
         max(

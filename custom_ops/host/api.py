@@ -25,6 +25,7 @@ class Api(enum.IntEnum):
     CreateTensorTypeAndShapeInfo = 57
     SetTensorElementType = 58
     SetDimensions = 59
+    GetTensorElementType = 60
     GetDimensionsCount = 61
     GetDimensions = 62
     GetSymbolicDimensions = 63

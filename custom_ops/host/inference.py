@@ -48,11 +48,25 @@ def infer_shapes(op: CustomOp, context: Address) -> Address:
     for number in range(program.rule_count):
         if not guess(run, program.rules[number], run.layouts[number]):
             run.layouts[number].rank = NONE
+    is_cast = has_widened_inputs(op, context)
     for output in range(program.output_count):
-        shape = run.layouts[program.parameters[program.input_count + output].shape]
+        parameter = program.parameters[program.input_count + output]
+        shape = run.layouts[parameter.shape]
+        dtype = parameter.dtype if is_cast else parameter.declared
         if 0 < shape.rank <= MAX_RANK:
-            status = status or write_output(op, context, output, shape, names)
+            status = status or write_output(op, context, output, dtype, shape, names)
     return status
+
+
+def has_widened_inputs(op: CustomOp, context: Address) -> bool:
+    """ONNX Runtime asks both before and after it puts casts around a widened region."""
+    api, word, found = op.shared.api, local(int, 1), False
+    for number in range(op.program.input_count):
+        status = call(api[Api.ShapeInferContext_GetInputTypeShape], context, number, word)
+        status = status or call(api[Api.GetTensorElementType], word[0], word)
+        found = found or (not status and int32(word[0]) != op.program.parameters[number].declared)
+        call(api[Api.ReleaseStatus], status)
+    return found
 
 
 def read_input(
@@ -85,10 +99,10 @@ def read_input(
 
 
 def write_output(
-    op: CustomOp, context: Address, output: int, shape: Layout, names: list[bytes]
+    op: CustomOp, context: Address, output: int, dtype: int, shape: Layout, names: list[bytes]
 ) -> Address:
     """Sets one output's shape. An unknown dimension needs a name that nothing else has."""
-    api, program, info = op.shared.api, op.program, local(int, 1)
+    api, info = op.shared.api, local(int, 1)
     dims, chosen, fresh = local(int, MAX_RANK), local(bytes, MAX_RANK), local(Text, shape.rank)
     for axis in range(shape.rank):
         dim = shape.dims[axis]
@@ -103,11 +117,7 @@ def write_output(
     status = call(api[Api.CreateTensorTypeAndShapeInfo], info)
     if status:
         return status
-    status = call(
-        api[Api.SetTensorElementType],
-        info[0],
-        program.parameters[program.input_count + output].dtype,
-    )
+    status = call(api[Api.SetTensorElementType], info[0], dtype)
     status = status or call(api[Api.SetDimensions], info[0], dims, shape.rank)
     status = status or call(api[Api.SetSymbolicDimensions], info[0], chosen, shape.rank)
     status = status or call(api[Api.ShapeInferContext_SetOutputTypeShape], context, output, info[0])

@@ -260,6 +260,16 @@ def output_type(op: CustomOp, number: int) -> int:
     return op.program.parameters[op.program.input_count + number].dtype
 
 
+def declared_input_type(op: CustomOp, number: int) -> int:
+    """`GetInputType`, of the op that only declares a widened region."""
+    return op.program.parameters[number].declared
+
+
+def declared_output_type(op: CustomOp, number: int) -> int:
+    """`GetOutputType`, of the same."""
+    return op.program.parameters[op.program.input_count + number].declared
+
+
 def input_memory(op: CustomOp, number: int) -> int:
     """`GetInputMemoryType`."""
     return HOST_INPUT if op.on_cuda and op.program.parameters[number].on_host else 0

@@ -10,7 +10,7 @@ then the chunks are, so a result depends neither on the batch nor on the threads
 from __future__ import annotations
 
 from onnxfuse.custom_ops.host.shapes import fail
-from onnxfuse.custom_ops.host.tables import NONE, STRIP, Product, Run
+from onnxfuse.custom_ops.host.tables import STRIP, Product, Run
 from onnxfuse.custom_ops.host.tiles import MOST_TASKS, Pool
 from onnxfuse.custom_ops.native.language import (
     WORD,
@@ -41,27 +41,26 @@ PROBE_PERIOD = 13
 LEAST_WORK = 1 << 19
 """Multiplications in a task, about 5 us. Fetching a weight counts as `TILE_ROWS`."""
 FLOAT = 4
-SCRATCH = (CHUNK + BLOCK_ROWS) * STRIP * FLOAT
+STRIP_BYTES = STRIP * FLOAT
+SCRATCH = (CHUNK + BLOCK_ROWS) * STRIP_BYTES
 """Bytes, for a packed chunk and a block's sums."""
 
 
 class Tile(Struct):
-    """What a kernel multiplies: `rows` by `depth` floats, and `depth` by `width` weights.
+    """What a kernel multiplies: `rows` by `depth` floats, and `depth` rows of a strip of weights.
 
     Pitches are the bytes from one row to the next.
     """
 
     rows: int
     depth: int
-    width: int
-    """A strip, except when streaming."""
     x: int
     x_pitch: int
     weights: int
     """Null once they are packed."""
     weights_pitch: int
     packed: int
-    """Null, or where the first tile leaves the weights for the others, as floats without gaps."""
+    """Null, or where the first tile leaves the weights for the others, without gaps."""
     earlier: int
     """Null, or the sums of the chunks before, in rows of a strip."""
     sums: int
@@ -78,7 +77,6 @@ class Job(Struct):
     rows: int
     depth: int
     columns: int
-    size: int
     strips: int
     chunk_count: int
     task_count: int
@@ -102,7 +100,7 @@ def multiply(run: Run, pool: Pool) -> None:
     job, weight = local(Job, 1)[0], run.tensors[1]
     job.run, job.depth, job.columns = run, weight.dims[0], weight.dims[1]
     job.rows = run.layouts[run.program.parameters[0].shape].size // job.depth
-    job.size, job.strips = run.program.parameters[0].size, rounded_up(job.columns, STRIP)
+    job.strips = rounded_up(job.columns, STRIP)
     # An even number, which two threads can share without cutting the weights' rows.
     job.chunk_count = 2 * rounded_up(job.depth, 2 * CHUNK) if job.depth > 256 else 1
     job.task_count = count_tasks(job, run.program.product)
@@ -141,17 +139,11 @@ def share(job: Job, pool: Pool, count: int) -> None:
 
 
 def run_task(job: Job, task: int) -> None:
-    """Does a task's work, with the scratch memory that it needs."""
+    """Does a task's work, and counts the threads that are at work."""
     product, busy = job.run.program.product, increment(job.started) + 1 - job.ended[0]
     if busy > product.threads:
         product.threads, product.runs = busy, 0
-    widened = 0 if job.size == FLOAT else min(job.rows, BLOCK_ROWS) * job.depth * FLOAT
-    memory = libc("malloc", SCRATCH + widened + 64)
-    if memory:
-        call(job.work, job, task, (memory + 63) & -64)
-    else:
-        fail(job.run, b"there is not enough memory")
-    libc("free", memory)
+    call(job.work, job, task)
     increment(job.ended)
 
 
@@ -162,7 +154,7 @@ def row_of(job: Job, chunk: int) -> int:
 
 def weights_at(job: Job, chunk: int, column: int) -> int:
     """The address of a weight in the first row of a chunk."""
-    return job.run.tensors[1].data + (row_of(job, chunk) * job.columns + column) * job.size
+    return job.run.tensors[1].data + (row_of(job, chunk) * job.columns + column) * FLOAT
 
 
 def column_of(job: Job, strip: int) -> int:
@@ -170,70 +162,53 @@ def column_of(job: Job, strip: int) -> int:
     return min(strip * STRIP, job.columns - STRIP)
 
 
-def rows_as_floats(job: Job, first: int, stop: int, buffer: int) -> int:
-    """Where some rows of the first operand are. Halves are widened into `buffer`."""
-    rows = job.run.tensors[0].data + first * job.depth * job.size
-    if job.size == FLOAT:
-        return rows
-    call(job.run.program.product.widen, buffer, rows, (stop - first) * job.depth, 1, 0)
-    return buffer
-
-
-def aim(job: Job, tile: Tile, x: int, chunk: int) -> None:
-    """Gives a tile one chunk of the rows from `x` on."""
+def aim(job: Job, tile: Tile, row: int, chunk: int, column: int) -> None:
+    """Gives a tile its operands, from a row and a column on."""
     start = row_of(job, chunk)
-    tile.depth, tile.x = row_of(job, chunk + 1) - start, x + start * FLOAT
-    tile.x_pitch, tile.weights_pitch = job.depth * FLOAT, job.columns * job.size
+    tile.depth, tile.weights = row_of(job, chunk + 1) - start, weights_at(job, chunk, column)
+    tile.x = job.run.tensors[0].data + (row * job.depth + start) * FLOAT
+    tile.x_pitch, tile.weights_pitch = job.depth * FLOAT, job.columns * FLOAT
 
 
-def top_of(job: Job, tile: int) -> int:
-    """The row at which a tile starts."""
-    return job.rows * tile // (job.blocks * job.tiles)
+def result_at(job: Job, row: int, column: int) -> int:
+    """The address of an element of the output."""
+    return job.run.tensors[2].data + (row * job.columns + column) * FLOAT
 
 
-def multiply_tiles(job: Job, task: int, scratch: int) -> None:
+def multiply_tiles(job: Job, task: int) -> None:
     """Runs an equal share of all tiles, counted down each strip of each block in turn."""
-    total, block, x = job.blocks * job.strips * job.tiles, NONE, 0
+    total, memory = job.blocks * job.strips * job.tiles, libc("malloc", SCRATCH + 64)
+    if not memory:
+        fail(job.run, b"there is not enough memory")
+        return
     first, stop = total * task // job.task_count, total * (task + 1) // job.task_count
     while first < stop:
         cell, count = first // job.tiles, min(job.tiles - first % job.tiles, stop - first)
-        top = cell // job.strips * job.tiles
-        if top != block:
-            x = rows_as_floats(
-                job, top_of(job, top), top_of(job, top + job.tiles), scratch + SCRATCH
-            )
-        block, top = top, top + first % job.tiles
-        rows = x + (top_of(job, top) - top_of(job, block)) * job.depth * FLOAT
+        top = cell // job.strips * job.tiles + first % job.tiles
         for chunk in range(job.chunk_count):
-            multiply_chunk(job, rows, top, count, cell % job.strips, chunk, scratch)
+            multiply_chunk(job, top, count, cell % job.strips, chunk, (memory + 63) & -64)
         first += count
+    libc("free", memory)
 
 
-def multiply_chunk(
-    job: Job, x: int, top: int, count: int, strip: int, chunk: int, scratch: int
-) -> None:
+def multiply_chunk(job: Job, top: int, count: int, strip: int, chunk: int, scratch: int) -> None:
     """Runs `count` tiles on one chunk of a strip. Between them they fetch the next chunk."""
-    kernels, tile, pitch = job.run.program.product, local(Tile, 1)[0], STRIP * FLOAT
-    column, is_last = column_of(job, strip), chunk == job.chunk_count - 1
-    row, sums = top_of(job, top), scratch + CHUNK * pitch
-    aim(job, tile, x, chunk)
-    tile.weights = weights_at(job, chunk, column)
+    tile, column, all_tiles = local(Tile, 1)[0], column_of(job, strip), job.blocks * job.tiles
+    row, sums = job.rows * top // all_tiles, scratch + CHUNK * STRIP_BYTES
+    is_last = chunk == job.chunk_count - 1
+    aim(job, tile, row, chunk, column)
     tile.packed = scratch if count > MOST_UNPACKED else 0
     tile.every, tile.ahead = count, weights_at(job, chunk + 1, column)
     if is_last:
         tile.ahead = weights_at(job, 0, column_of(job, (strip + 1) % job.strips))
-    fetched = rounded_up(tile.depth, tile.every) * tile.weights_pitch
-    for number in range(count):
-        tile.rows = top_of(job, top + number + 1) - row
-        y = job.run.tensors[2].data + (row * job.columns + column) * job.size
-        tile.sums, tile.sums_pitch, tile.earlier = sums, pitch, sums if chunk else 0
-        if is_last and job.size == FLOAT:
-            tile.sums, tile.sums_pitch = y, tile.weights_pitch
-        call(kernels.tile, tile)
-        for line in range(tile.rows if is_last and job.size != FLOAT else 0):
-            target = y + line * tile.weights_pitch
-            call(kernels.total, target, sums + line * pitch, STRIP, 1, 0)
-        row, sums = row + tile.rows, sums + tile.rows * pitch
+    tile.sums_pitch = tile.weights_pitch if is_last else STRIP_BYTES
+    fetched = rounded_up(tile.depth, count) * tile.weights_pitch
+    for number in range(top, top + count):
+        tile.rows = job.rows * (number + 1) // all_tiles - row
+        tile.earlier = sums if chunk else 0
+        tile.sums = result_at(job, row, column) if is_last else sums
+        call(job.run.program.product.tile, tile)
+        row, sums = row + tile.rows, sums + tile.rows * STRIP_BYTES
         tile.x, tile.ahead = tile.x + tile.rows * tile.x_pitch, tile.ahead + fetched
         tile.weights = 0 if tile.packed else tile.weights
 
@@ -243,7 +218,7 @@ def stream(job: Job, pool: Pool) -> None:
     least = max(rounded_up(job.rows * job.columns, STREAMED_SUMS), 2 if job.columns % STRIP else 1)
     job.pieces = min(max(rounded_up(job.task_count, job.chunk_count), least), job.strips)
     # With a line between rows, which would otherwise be multiples of 4 KiB apart and collide.
-    job.sums_pitch = rounded_up(job.strips, job.pieces) * STRIP * FLOAT + 64
+    job.sums_pitch = rounded_up(job.strips, job.pieces) * STRIP_BYTES + 64
     count, counters = job.pieces * job.chunk_count, job.pieces * WORD
     memory = libc("malloc", counters + 64 + count * job.rows * job.sums_pitch)
     if not memory:
@@ -255,21 +230,19 @@ def stream(job: Job, pool: Pool) -> None:
     libc("free", memory)
 
 
-def stream_piece(job: Job, task: int, scratch: int) -> None:
+def stream_piece(job: Job, task: int) -> None:
     """Sums one chunk of a piece. Whichever task ends a piece adds up its chunks."""
     kernels, tile = job.run.program.product, local(Tile, 1)[0]
     chunk, piece = task // job.pieces, task % job.pieces
     first = job.strips * piece // job.pieces
-    tile.rows, tile.width = job.rows, (job.strips * (piece + 1) // job.pieces - first) * STRIP
-    column = min(first * STRIP, job.columns - tile.width)
-    size = job.rows * job.sums_pitch
+    strips = job.strips * (piece + 1) // job.pieces - first
+    column, size = min(first * STRIP, job.columns - strips * STRIP), job.rows * job.sums_pitch
     partials = job.partials + piece * job.chunk_count * size
-    aim(job, tile, rows_as_floats(job, 0, job.rows, scratch), chunk)
-    tile.weights, tile.sums_pitch = weights_at(job, chunk, column), job.sums_pitch
+    aim(job, tile, 0, chunk, column)
+    tile.rows, tile.sums_pitch = job.rows, job.sums_pitch
     tile.sums = libc("memset", partials + chunk * size, 0, size)
-    call(kernels.stream, tile)
+    call(kernels.stream, tile, strips)
     if increment(view(list[int], view(int, job.chunks_done) + piece * WORD)) == job.chunk_count - 1:
         for row in range(job.rows):
-            y = job.run.tensors[2].data + (row * job.columns + column) * job.size
-            sums = partials + row * tile.sums_pitch
-            call(kernels.total, y, sums, tile.width, job.chunk_count, size)
+            sums = partials + row * job.sums_pitch
+            call(kernels.total, result_at(job, row, column), sums, strips, job.chunk_count, size)

@@ -109,6 +109,8 @@ class Parameter(Struct):
     """An input or output of the region."""
 
     dtype: int
+    declared: int
+    """Its type in the model, which differs from `dtype` where ONNX Runtime widens it."""
     size: int
     shape: int
     is_scalar: bool
@@ -130,7 +132,6 @@ class Product(Struct):
 
     tile: Address
     stream: Address
-    widen: Address
     total: Address
     threads: int = filled_at_run_time()
     """The most that have worked on it at once. This and `runs` are hints, and threads may race."""

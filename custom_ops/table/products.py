@@ -11,4 +11,4 @@ from onnxfuse.custom_ops.tensors import Product, Tensor, rule
 @op("MatMul", PRODUCTS, dtypes=(DType.float16, DType.float32))
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """By a constant matrix, on the CPU."""
-    return Product(x.dtype, rule(RuleKind.PRODUCT, x.shape, weight.shape), x, weight)
+    return Product(x.dtype, rule(RuleKind.PRODUCT, x.shape, weight.shape))

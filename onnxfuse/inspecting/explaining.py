@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse.custom_ops import functions, sources
+from onnxfuse.custom_ops import functions, sources, table
 from onnxfuse.custom_ops.body import CPU, CUDA, Body
 from onnxfuse.errors import InputError
 from onnxfuse.files import loading
@@ -25,6 +25,7 @@ from onnxfuse.patterns.matcher import NamedPattern
 from onnxfuse.summaries import Summary, Table
 
 _NO_KERNEL = "onnxfuse has no kernel for this op, so ONNX Runtime runs it"
+_LEFT_OUT = "the options or the release that fused this model left it out"
 _CLEANED = "the clean-up folded it, merged it with others, or dropped it as dead, idle or repeated"
 _MOST_EXAMPLES = 3
 _MOST_DETAILED = 20
@@ -211,7 +212,8 @@ def _verdicts(original: ir.Model, regions: _Regions, refusals: list[Refusal]) ->
                 reason = reasons[outputs[0], provider]
             else:
                 is_there = holder is not None or outputs[0] in regions.remaining
-                reason = _NO_KERNEL if is_there else _CLEANED
+                unfused = _LEFT_OUT if table.find(node.domain, node.op_type) else _NO_KERNEL
+                reason = unfused if is_there else _CLEANED
             fused_node = holder.name if holder else None
             yield Verdict(
                 node.name or "",

@@ -63,6 +63,8 @@ def find(
         return None, set()
     wanted = {*targets, *(str(v.name) for v in _slice(candidate.model, targets, shared)[1])}
     real = _real_values(reference, feeds, wanted & shared)
+    if providers[0] == CPU:  # There such a value may travel as float32, and be finite.
+        real = {n: x for n, x in real.items() if not (x.dtype == np.float16 and np.isinf(x).any())}
     targets = {name: node for name, node in targets.items() if name in real}
     if not targets:
         return None, set()

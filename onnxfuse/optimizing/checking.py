@@ -96,9 +96,11 @@ class _Kernels:
             f"{DRAFT_DOMAIN}.check.{hashlib.sha256(repr(list(bodies)).encode()).hexdigest()[:16]}"
         )
         if bodies and (target := providers.target_for(chosen)):
-            block, objects = build_library(
-                self.domain, {name: body for body, name in self.names.items()}, target
-            )
+            named = {
+                name: body._replace(is_widened=False) if target.gpus else body
+                for body, name in self.names.items()
+            }
+            block, objects = build_library(self.domain, named, target)
             bridge.install(
                 self.options, Build(self.domain, tuple(self.names.values()), (), objects, block)
             )
@@ -115,7 +117,8 @@ class _Kernels:
                 session.run(None, {f"x{n}": x for n, x in enumerate(inputs)}) for inputs, _ in cases
             ]
             problems = (
-                reference.judge(x, actual, y) for (x, y), actual in zip(cases, results, strict=True)
+                reference.judge(x, reference.rounded(actual), y)
+                for (x, y), actual in zip(cases, results, strict=True)
             )
             return next(filter(None, problems), None)
         except Exception as error:

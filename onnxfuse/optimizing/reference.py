@@ -92,7 +92,7 @@ class Reference:
         for count, axis in self._joins:
             # ONNX Runtime lets an empty part have any shape, and leaves its place unwritten.
             np.concatenate(list(itertools.islice(parts, count)), axis)
-        return self._rounded(results)
+        return self.rounded(results)
 
     def judge(self, inputs: Arrays, actual: Arrays, expected: Arrays) -> str | None:
         """How `actual` is wrong, unless rounding inside the function explains the difference."""
@@ -132,7 +132,7 @@ class Reference:
                         draft.nudges.items(), sizes, signs, strict=True
                     )
                 }
-                moved = map(comparing.distances, self._rounded(run(given | nudges)), expected)
+                moved = map(comparing.distances, self.rounded(run(given | nudges)), expected)
                 noises = list(map(np.maximum, noises, moved))
         # Where a nudge changes a result wholesale, any result is as good as another.
         return [
@@ -140,7 +140,8 @@ class Reference:
             for noise, array in zip(noises, expected, strict=True)
         ]
 
-    def _rounded(self, outputs: Arrays) -> Arrays:
+    def rounded(self, outputs: Arrays) -> Arrays:
+        """The outputs as their declared types hold them."""
         with np.errstate(over="ignore", invalid="ignore"):
             return [
                 np.asarray(array).astype(dtype).astype(array.dtype)

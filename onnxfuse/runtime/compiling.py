@@ -34,6 +34,7 @@ class CompiledLibrary:
     """The instruction sets that it has kernels for, oldest first."""
     gpus: tuple[str, ...]
     cpu_regions: tuple[str, ...]
+    """Those of the newest set. Older ones lack the products."""
     cuda_regions: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -149,7 +150,8 @@ def _foreign_ops(model: ir.Model) -> list[str]:
 def _why_empty(variants: Sequence[Variant], gpus: Gpus | None) -> str:
     if not variants:
         return "it has no fused regions; run onnxfuse optimize first"
-    return "no region has a kernel" if gpus else "no region pays on the CPU; for a GPU, add --cuda"
+    hint = "" if gpus else "; for a GPU, add --cuda"
+    return f"no region pays on these processors (a product needs x86-64-v4){hint}"
 
 
 def _regions(variants: Iterable[Variant]) -> tuple[str, ...]:
