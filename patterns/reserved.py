@@ -200,7 +200,7 @@ def _convolution_tails(graph: ir.Graph, facts: Facts, matches: Iterable[Match]) 
             if facts.dtype(result) == ir.DataType.FLOAT or facts.is_constant(node.inputs[1]):
                 open_ends.add(result)
             if (
-                facts.dtype(result) == ir.DataType.FLOAT
+                facts.dtype(result) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)  # once widened
                 and len(facts.shape(node.inputs[1]) or ()) == 4
             ):
                 blocked.add(result)

@@ -124,6 +124,19 @@ def test_between_the_model_s_own_inputs_and_outputs_nothing_is_cast(cpu):
     assert cpu.check(model, onnxfuse.optimize(model).model_proto, N=5) == ["TanhMul"]
 
 
+def test_convolutions_keep_their_blocked_layout():
+    model = parse(
+        """g (float16[N,32,56,56] x) => (float16[] y) {
+            a = Conv(x, w)  b = Conv(a, w)  s = Add(a, b)  r = Relu(s)  y = Conv(r, w)
+        }""",
+        w=normal(32, 32, 1, 1, dtype=np.float16),
+    )
+
+    on_cpu, on_cuda = onnxfuse.explain(model, "r").verdicts
+
+    assert not on_cpu.region and "Conv" in on_cpu.reason and on_cuda.region
+
+
 def test_a_region_that_could_not_be_widened_stays_unfused():
     model = parse(
         """g (float[N,S,512] x) => (float16[N,S,256] y) {
