@@ -256,8 +256,7 @@ class _Planner:
         inputs, outputs = boundary(steps)
         body = body_of(steps, inputs, outputs)
         if self.costs[provider].widens(steps, inputs, outputs):
-            if all(operand.dtype is not DType.float16 for operand in body.inputs):
-                raise UnsupportedError("it would round to float16 where ONNX Runtime does not")
+            _check_widening(inputs, self.facts)
             body = body._replace(is_widened=True)
         kind = (body, provider, name, *self.surroundings(steps, inputs))
         if (first := self.first_of_kind.get(kind)) is None:
@@ -321,6 +320,15 @@ def _layout_of(graph: ir.Graph) -> Layout:
                 for value in inner.outputs:
                     pinned.setdefault(value, place)
     return Layout(places, pinned)
+
+
+def _check_widening(inputs: Sequence[Source], facts: Facts) -> None:
+    """ONNX Runtime widens a node by casting its float16 inputs."""
+    halves = [value for value, operand in inputs if operand.dtype is DType.float16]
+    if not halves:
+        raise UnsupportedError("it would round to float16 where ONNX Runtime does not")
+    if any(value.is_initializer() and not facts.is_constant(value) for value in halves):
+        raise UnsupportedError("ONNX Runtime 1.24 crashes on widening an input that has a default")
 
 
 def _why_not(group: Group) -> str:

@@ -124,6 +124,13 @@ def test_between_the_model_s_own_inputs_and_outputs_nothing_is_cast(cpu):
     assert cpu.check(model, onnxfuse.optimize(model).model_proto, N=5) == ["TanhMul"]
 
 
+def test_an_input_with_a_default_is_not_widened():
+    model = between_products("m = Mod<fmod = 1>(h, bias)  t = Tanh(m)  a = Mul(t, m)")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("bias", 10, [512]))
+
+    assert "has a default" in onnxfuse.explain(model, "m").verdicts[0].reason
+
+
 def test_convolutions_keep_their_blocked_layout():
     model = parse(
         """g (float16[N,32,56,56] x) => (float16[] y) {
