@@ -129,9 +129,12 @@ def lower(body: Body) -> Lowered:
         raise UnsupportedError("the region has no inputs or no outputs")
     results, per_row, destinations = zip(*stores, strict=True)
     loaded = tuple(body.stored(inputs[number].dtype) for number, _ in state.loads)
+    kernel = Kernel(loaded, tuple(rewrite(results, _drop_round_trip)), per_row)
+    if state.rows and not kernel.reductions:  # as after a power of 0; the host would make rows
+        raise UnsupportedError("none of its results depends on its reductions")
     return Lowered(
         body,
-        Kernel(loaded, tuple(rewrite(results, _drop_round_trip)), per_row),
+        kernel,
         tuple(inputs),
         tuple(outputs),
         tuple(state.loads),

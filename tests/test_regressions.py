@@ -212,3 +212,13 @@ def test_a_row_of_one_element_beside_empty_rows(runner, body):
     assert session.regions
     for feeds in cases:
         assert_close(session.run(None, feeds), truth(model, feeds))
+
+
+@pytest.mark.parametrize("reduction", ["Softmax(a)", "ReduceSum(a, last)"])
+def test_a_reduction_that_no_result_depends_on(runner, reduction):
+    model = parse(f"""g (float[N,5,37] x) => (float[] y)
+    <float zero = {{0}}, int64[1] last = {{-1}}> {{
+        t = Tanh(x)  a = Mul(t, x)  r = {reduction}  p = Pow(r, zero)  y = Add(p, a)
+    }}""")
+
+    runner.check(model, onnxfuse.optimize(model, check=False).model_proto, N=3)
