@@ -1,7 +1,7 @@
 """Which MatMuls are faster on our kernel than on ONNX Runtime's, on the CPU.
 
 Ours gains by fetching weights from memory early. From the cache, ONNX Runtime's, which are packed
-at load, come faster. `benchmarks/products.py` shows both sides of each limit here.
+at load, come faster. `benchmarks/products.py` times both, for few rows and for many.
 """
 
 from __future__ import annotations
@@ -60,9 +60,7 @@ def _in_operands(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
         return f"with more than {MOST_ROWS} rows, ONNX Runtime's kernel is as fast"
     has_sequence = len(outer) > 1 and not all(isinstance(dim, int) for dim in outer[1:])
     if rows < LEAST_ROWS and (is_step or not has_sequence):
-        return (
-            f"it is likely to have under {LEAST_ROWS} rows, where ONNX Runtime's kernel is faster"
-        )
+        return f"it is likely to have under {LEAST_ROWS} rows, where ONNX Runtime is faster"
     return None
 
 
