@@ -39,7 +39,12 @@ def reserved(
         *_quantized_groups(steps),
         *_around_products(steps, facts),
     ]
-    on_cpu = [*both, *_convolution_tails(graph, facts, matches), *_integer_ops(steps, facts)]
+    on_cpu = [
+        *both,
+        *_joined_channels(steps),
+        *_convolution_tails(graph, facts, matches),
+        *_integer_ops(steps, facts),
+    ]
     return {
         provider: {node: reason for node, reason in reasons if node in steps}
         for provider, reasons in ((CPU, on_cpu), (CUDA, both))
@@ -183,6 +188,13 @@ def swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
     rank = len(facts.shape(node.inputs[0]) or ())
     order = list(attribute(node, "perm", range(rank)[::-1]))
     return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
+
+
+def _joined_channels(steps: Steps) -> Reasons:
+    """A region would compute one part, and copy the others. A detector lost 1% that way."""
+    for node in (n for n in steps if n.op_type == "Concat" and len(n.inputs) > 2):
+        if _is_op(only_user(node), "Conv") and attribute(node, "axis") == 1:
+            yield node, "on the CPU, ONNX Runtime copies these channels for the Conv faster"
 
 
 def _convolution_tails(graph: ir.Graph, facts: Facts, matches: Iterable[Match]) -> Reasons:

@@ -407,3 +407,16 @@ def test_ort_ops_save_attention_for_other_loaders(cpu):
     assert fuse(fused, ort_ops=True) == fused
     assert_close(truth(fused, feeds), truth(model, feeds))
     cpu.check(model, fused, feeds)
+
+
+def test_channels_that_are_joined_for_a_conv_are_fused_only_for_cuda():
+    model = parse(
+        """g (float[N,16,80,80] a, float[N,16,80,80] b, float[N,16,80,80] c) => (float[] y) {
+            s = Add(b, c)  joined = Concat<axis = 1>(a, b, s)  y = Conv(joined, w)
+        }""",
+        w=normal(8, 48, 1, 1),
+    )
+
+    on_cpu, on_cuda = onnxfuse.explain(model, "joined").verdicts
+
+    assert "copies these channels" in on_cpu.reason and on_cuda.region
