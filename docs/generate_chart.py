@@ -15,8 +15,10 @@ ROWS = {
     "Scale, mask, softmax": "scale, mask, softmax, float32 [2,12,512,512]",
     "Kokoro": "kokoro",
     "ConvNeXt": "convnext",
-    "SmolLM2": "smollm",
-    "MiniLM": "minilm |",
+    "SmolLM2, 18 tokens": "smollm | [2,9]",
+    "SmolLM2, 128 tokens": "smollm | [1,128]",
+    "MiniLM, 19 tokens": "minilm | [1,19]",
+    "MiniLM, 1,024 tokens": "minilm | [8,128]",
     "ResNet-50": "resnet50",
 }
 SINGLE_REGIONS = 6
