@@ -49,7 +49,7 @@ def regions(path: Path, provider: str) -> Iterator[tuple[str, Body, Arrays, Arra
         if (kind := (node.op_type, *shapes)) in seen:
             continue
         seen.add(kind)
-        body = functions.read_body(function, protos.values(), provider)
+        body = functions.read_body(function, protos.values())
         if lower(body).is_product:  # alone, its weights would be in the cache: see products.py
             continue
         for arrays, _ in trials(list(zip(node.inputs, body.inputs, strict=True)), facts):

@@ -65,11 +65,15 @@ class Body(NamedTuple):
     outputs: tuple[int, ...]
     opset: int
     is_widened: bool = False
-    """Whether its kernel takes and gives float32 in the place of float16.
+    """Whether its kernel for the CPU provider takes and gives float32 in the place of float16.
 
     On the CPU, ONNX Runtime runs a node that has no float16 kernel on its float32 one, and passes
     float32 from one such node to the next. So models work there whose values exceed float16.
     """
+
+    def for_cuda(self) -> Body:
+        """The same body, where nothing is widened."""
+        return self._replace(is_widened=False)
 
     def stored(self, dtype: DType) -> DType:
         """The type in which its kernel finds or leaves a tensor."""

@@ -78,7 +78,7 @@ def _bodies_for(
     for function in ours:
         if target.provider in functions.providers_of(function):
             try:
-                body = functions.read_body(function, ours, target.provider)
+                body = functions.read_body(function, ours)
                 if not lower(body).is_product or (not target.gpus and beats_ort(target.processor)):
                     bodies[function.name] = body
             except UnsupportedError as error:

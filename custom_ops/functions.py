@@ -144,9 +144,7 @@ def _write_attribute(name: str, value: Attribute) -> AttributeProto:
     )
 
 
-def read_body(
-    function: FunctionProto, functions: Iterable[FunctionProto] = (), provider: str = CPU
-) -> Body:
+def read_body(function: FunctionProto, functions: Iterable[FunctionProto] = ()) -> Body:
     """A function's body, with those of its domain's `functions` that it calls written out."""
     callable_ = {
         (other.domain, other.name): other for other in functions if other.domain == function.domain
@@ -180,7 +178,7 @@ def read_body(
             Operand(DType[dtype], Role(role or Role.TENSOR)) for dtype, _, role in described
         )
         outputs = write_out(function, range(len(inputs)), 0)
-        is_widened = metadata_of(function).get(WIDENED_KEY) == provider
+        is_widened = metadata_of(function).get(WIDENED_KEY) == CPU
         return Body(inputs, tuple(calls), tuple(outputs), _opset_of(function), is_widened)
     except (KeyError, ValueError, TypeError) as error:
         raise UnsupportedError("its function is malformed") from error

@@ -110,6 +110,7 @@ def build_library(domain: str, bodies: Mapping[str, Body], target: Target) -> tu
     for CUDA alone. So every op has a CPU kernel. A widened region also gets an op with its
     declared types, for no provider: the model then loads, and finds only the float32 kernel.
     """
+    bodies = {name: body.for_cuda() if target.gpus else body for name, body in bodies.items()}
     programs, objects = compile_programs(list(bodies.values()), target)
     shared = Shared(driver=Driver(path=target.gpus.driver.encode() if target.gpus else b""))
     providers = {CPU_PROVIDER: False} | ({target.gpus.provider: True} if target.gpus else {})

@@ -14,7 +14,7 @@ def cuda_source(body: Body) -> str:
     """The CUDA kernels, without the helpers that all regions share."""
     if lower(body).is_product:
         raise UnsupportedError("a product has a kernel only on the CPU")
-    return kernel_source(lower(body._replace(is_widened=False)).kernel)
+    return kernel_source(lower(body.for_cuda()).kernel)
 
 
 def llvm_source(body: Body) -> str:

@@ -58,7 +58,6 @@ class Region:
     inputs: list[Source]
     outputs: list[ir.Value]
     body: Body
-    """If it is widened, that holds on the CPU."""
     position: float
     providers: set[str]
     bytes_saved: int

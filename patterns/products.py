@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfuse.custom_ops.host.tables import STRIP
 from onnxfuse.patterns.editing import Editor, is_op
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.reserved import only_user, producer, swaps_last_axes
+from onnxfuse.patterns.reserved import swaps_last_axes
 
 LEAST_WEIGHTS = 1 << 17
 LEAST_WEIGHTS_IN_ALL = 1 << 23
@@ -38,13 +38,13 @@ def obstacles(
     are_few = sum(map(facts.size, weights)) < LEAST_WEIGHTS_IN_ALL
     few = "the graph's products have so few weights that those stay in the cache"
     for node in products:
-        found[node] = found[node] or (few if are_few else _in_neighbours(node, facts, fused))
+        found[node] = found[node] or (few if are_few else _in_neighbours(node, editor, fused))
     return {node: reason for node, reason in found.items() if reason}
 
 
 def _in_operands(node: ir.Node, facts: Facts, is_step: bool) -> str | None:
     x, weights = node.inputs
-    maker, shape = producer(node, 1), facts.shape(weights) or ()
+    maker, shape = None if weights is None else weights.producer(), facts.shape(weights) or ()
     # ONNX Runtime has integer kernels for weights that come from a DequantizeLinear.
     is_stored = maker is None or is_op(maker, "Constant", "Transpose", "Cast")
     sizes = [dim for dim in shape if isinstance(dim, int)]
@@ -70,10 +70,10 @@ def _has_state(graph: ir.Graph, facts: Facts) -> bool:
     return len(graph.outputs) > 2 and sum(len(facts.shape(v) or ()) > 2 for v in given) > 1
 
 
-def _in_neighbours(node: ir.Node, facts: Facts, fused: Container[ir.Node]) -> str | None:
-    before = producer(node)
+def _in_neighbours(node: ir.Node, editor: Editor, fused: Container[ir.Node]) -> str | None:
+    facts, before = editor.facts, editor.producer(node.inputs[0], "Div", "Mul", "Transpose")
     is_flat = len(facts.shape(node.inputs[0]) or ()) == 2
-    for other in (before, only_user(node)):
+    for other in (before, editor.only_user(node.outputs[0])):
         if other is None or other in fused:
             continue
         if other is before:

@@ -51,14 +51,12 @@ def reserved(
     }
 
 
-def producer(node: ir.Node, position: int = 0) -> ir.Node | None:
-    """The node that makes one of a node's inputs."""
+def _producer(node: ir.Node, position: int = 0) -> ir.Node | None:
     value = node.inputs[position] if position < len(node.inputs) else None
     return None if value is None else value.producer()
 
 
-def only_user(node: ir.Node | None) -> ir.Node | None:
-    """The one node that reads a node's result, if no other does."""
+def _only_user(node: ir.Node | None) -> ir.Node | None:
     if node is None or node.outputs[0].is_graph_output():
         return None
     uses = node.outputs[0].uses()
@@ -78,7 +76,7 @@ def _preprocessing(graph: ir.Graph, facts: Facts) -> Reasons:
     for image in graph.inputs:
         if len(facts.shape(image) or ()) == 4 and len(users := image.consumers()) == 1:
             (first,) = users
-            second = only_user(first) if is_op(first, "Sub", "Mul") else None
+            second = _only_user(first) if is_op(first, "Sub", "Mul") else None
             is_pair = second is not None and {first.op_type, second.op_type} == {"Sub", "Mul"}
             if second and is_pair and _has_constant(first, facts) and _has_constant(second, facts):
                 yield from ((first, reason), (second, reason))
@@ -113,7 +111,7 @@ def _quantized_groups(steps: Steps) -> Reasons:
             is_op(node, "DequantizeLinear")
             and not all(map(is_elementwise, node.outputs[0].consumers()))
         )
-        or (is_op(node, "QuantizeLinear") and is_tail(producer(node)))
+        or (is_op(node, "QuantizeLinear") and is_tail(_producer(node)))
     ]
     seen = set(pending)
     while pending:
@@ -123,7 +121,9 @@ def _quantized_groups(steps: Steps) -> Reasons:
         if is_op(node, "QuantizeLinear"):
             linked = [*(n for n in after if is_op(n, "DequantizeLinear")), before[0]]
         elif is_op(node, "DequantizeLinear"):
-            quantized = (n for n in after if _is_op(only_user(n), "QuantizeLinear", "Relu", "Clip"))
+            quantized = (
+                n for n in after if _is_op(_only_user(n), "QuantizeLinear", "Relu", "Clip")
+            )
             linked = [*quantized, before[0] if _is_op(before[0], "QuantizeLinear") else None]
         else:
             linked = [n for n in before if _is_op(n, "DequantizeLinear", "Add")]
@@ -137,12 +137,12 @@ def _quantized_groups(steps: Steps) -> Reasons:
 def _integer_ops(steps: Steps, facts: Facts) -> Reasons:
     """One op between 8-bit quantizers. QLinearAdd, which may round otherwise, is twice as fast."""
     for node in (node for node in steps if node.op_type in _QLINEAR_OPS):
-        after = only_user(node)
-        last = only_user(after) if _is_op(after, "Relu", "Clip") else after
+        after = _only_user(node)
+        last = _only_user(after) if _is_op(after, "Relu", "Clip") else after
         first = [value.producer() for value in node.inputs if value]
         if last is None or not is_op(last, "QuantizeLinear"):
             continue
-        if not all(_is_op(maker, "DequantizeLinear") for maker in first):
+        if not all(_is_op(producer, "DequantizeLinear") for producer in first):
             continue
         ends = [n for n in (*first, last) if n is not None]
         types = {facts.dtype(n.outputs[0] if n is last else n.inputs[0]) for n in ends}
@@ -164,14 +164,14 @@ def _saturates_at_zero(quantize: ir.Node, facts: Facts) -> bool:
 
 def _around_products(steps: Steps, facts: Facts) -> Reasons:
     for node in (n for n in steps if n.op_type in ("BatchNormalization", "Cast", "Transpose")):
-        before = producer(node)
-        if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and only_user(before):
+        before = _producer(node)
+        if is_op(node, "BatchNormalization") and _is_op(before, "Conv") and _only_user(before):
             yield node, "ONNX Runtime folds it into the Conv's weights"
         elif is_op(node, "Cast") and _is_op(before, "MatMulInteger"):
-            scale = only_user(node)
-            bias = only_user(scale) if _is_op(scale, "Mul") else None
+            scale = _only_user(node)
+            bias = _only_user(scale) if _is_op(scale, "Mul") else None
             tail = (
-                [node, scale, *(producer(scale, n) for n in range(2))]
+                [node, scale, *(_producer(scale, n) for n in range(2))]
                 if scale and is_op(scale, "Mul")
                 else []
             )
@@ -193,7 +193,7 @@ def swaps_last_axes(node: ir.Node, facts: Facts) -> bool:
 def _joined_channels(steps: Steps) -> Reasons:
     """A region would compute one part, and copy the others. A detector lost 1% that way."""
     for node in (n for n in steps if n.op_type == "Concat" and len(n.inputs) > 2):
-        if _is_op(only_user(node), "Conv") and attribute(node, "axis") == 1:
+        if _is_op(_only_user(node), "Conv") and attribute(node, "axis") == 1:
             yield node, "on the CPU, ONNX Runtime copies these channels for the Conv faster"
 
 

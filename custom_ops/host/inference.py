@@ -60,13 +60,15 @@ def infer_shapes(op: CustomOp, context: Address) -> Address:
 
 def has_widened_inputs(op: CustomOp, context: Address) -> bool:
     """ONNX Runtime asks both before and after it puts casts around a widened region."""
-    api, word, found = op.shared.api, local(int, 1), False
+    api, word = op.shared.api, local(int, 1)
     for number in range(op.program.input_count):
-        status = call(api[Api.ShapeInferContext_GetInputTypeShape], context, number, word)
-        status = status or call(api[Api.GetTensorElementType], word[0], word)
-        found = found or (not status and int32(word[0]) != op.program.parameters[number].declared)
-        call(api[Api.ReleaseStatus], status)
-    return found
+        parameter = op.program.parameters[number]
+        if parameter.dtype != parameter.declared:
+            status = call(api[Api.ShapeInferContext_GetInputTypeShape], context, number, word)
+            status = status or call(api[Api.GetTensorElementType], word[0], word)
+            call(api[Api.ReleaseStatus], status)
+            return not status and int32(word[0]) == parameter.dtype
+    return False
 
 
 def read_input(

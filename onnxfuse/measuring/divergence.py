@@ -63,13 +63,14 @@ def find(
         return None, set()
     wanted = {*targets, *(str(v.name) for v in _slice(candidate.model, targets, shared)[1])}
     real = _real_values(reference, feeds, wanted & shared)
-    if providers[0] == CPU:  # There such a value may travel as float32, and be finite.
-        real = {n: x for n, x in real.items() if not (x.dtype == np.float16 and np.isinf(x).any())}
     targets = {name: node for name, node in targets.items() if name in real}
     if not targets:
         return None, set()
 
-    probe, inputs = _probe(candidate, targets, real, feeds)
+    given = real
+    if providers[0] == CPU:  # There such a value may travel as float32, so it is computed again.
+        given = {n: x for n, x in real.items() if not (x.dtype == np.float16 and np.isinf(x).any())}
+    probe, inputs = _probe(candidate, targets, given, feeds)
     results = probe.evaluate(inputs, _without_tf32(providers))
     precision = rounding.precision(reference.model)
 
@@ -78,7 +79,7 @@ def find(
 
     if suspects := [name for name in targets if problem(name)]:
         results = {name: results[name] for name in suspects}
-        noise = _sensitivity(*_probe(candidate, suspects, real, feeds))
+        noise = _sensitivity(*_probe(candidate, suspects, given, feeds))
         for name in suspects:
             if found := problem(name, noise[name]):
                 node = targets[name]

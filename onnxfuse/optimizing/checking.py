@@ -96,10 +96,7 @@ class _Kernels:
             f"{DRAFT_DOMAIN}.check.{hashlib.sha256(repr(list(bodies)).encode()).hexdigest()[:16]}"
         )
         if bodies and (target := providers.target_for(chosen)):
-            named = {
-                name: body._replace(is_widened=False) if target.gpus else body
-                for body, name in self.names.items()
-            }
+            named = {name: body for body, name in self.names.items()}
             block, objects = build_library(self.domain, named, target)
             bridge.install(
                 self.options, Build(self.domain, tuple(self.names.values()), (), objects, block)

@@ -42,9 +42,11 @@ class CompiledLibrary:
             count = f"{len(regions)} kernel{'' if len(regions) == 1 else 's'}"
             return f"\n  {provider}: {count} for {', '.join(kinds)}" if kinds else ""
 
+        has_products = len(self.cpus) > 1 and "Product" in self.cpu_regions
         return (
             f"Wrote {printable(str(self.path))}"
             + line("CPU", self.cpu_regions, self.cpus)
+            + f" (products only for {self.cpus[-1]})" * has_products
             + line("CUDA", self.cuda_regions, self.gpus)
             + "\nPass it to RegisterCustomOpsLibrary before loading the fused model."
         )
