@@ -56,26 +56,43 @@ class Contest:
             self.sessions["onnxfuse" + GRAPH] = (
                 self.sessions["onnxfuse"] if replayed.cuda_graphs.obstacle else replayed
             )
-        self.rivals = {"ORT": self.path}
+        self.rewritten: dict[str, Path] = {}
         for name, rewrite in peers.REWRITERS.items() if given.peers else ():
             with contextlib.suppress(Exception):  # not installed, or not for this model
                 rewrite(self.path, target := folder / f"{name}.onnx", self.on_gpu)
-                self.sessions[name] = ort.InferenceSession(
-                    target, options(given.threads), self.providers
-                )
-                self.rivals[name] = target
+                self.sessions[name] = self.load(target, {})
+                self.rewritten[name] = target
+
+    def load(self, path: Path, sizes: dict[str, int], **cuda_options: str) -> Any:
+        """A session of ONNX Runtime's own, in which the dimensions in `sizes` are fixed."""
+        chosen = options(self.given.threads)
+        for name, size in sizes.items():
+            chosen.add_free_dimension_override_by_name(name, size)
+        providers = chosen_providers(self.given.provider, **cuda_options)
+        return ort.InferenceSession(path, chosen, providers, enable_fallback=0)
+
+    def cuda_rivals(self, inputs: dict[str, Any], outputs: list[Any]) -> Runners:
+        """What ONNX Runtime's settings offer, and each peer under a CUDA graph made by hand."""
+        ways: dict[str, tuple[Path, dict[str, int], dict[str, str]]] = {
+            "ORT": (self.path, {}, {}),
+            "fixed shapes": (self.path, peers.named_sizes(self.sessions["ORT"], inputs), {}),
+            "NHWC": (self.path, {}, {"prefer_nhwc": "1"}),
+        } | {name: (path, {}, {}) for name, path in self.rewritten.items()}
+        runners: Runners = {}
+        for name, (path, sizes, settings) in ways.items():
+            with contextlib.suppress(Exception):  # ONNX Runtime refuses to capture some models
+                if name not in self.sessions:
+                    runners[name] = bound_runner(self.load(path, sizes, **settings), inputs)
+                session = self.load(path, sizes, **settings, enable_cuda_graph="1")
+                runners[name + GRAPH] = peers.graph_runner(session, inputs, outputs)
+        return runners
 
     def runners(self, inputs: dict[str, Any], outputs: list[Any]) -> Runners:
         """Everything that can run these inputs."""
         runners = {name: bound_runner(session, inputs) for name, session in self.sessions.items()}
-        for name, path in self.rivals.items() if self.given.peers and self.on_gpu else ():
-            with contextlib.suppress(Exception):  # ONNX Runtime refuses to capture some models
-                capturing = chosen_providers("cuda", enable_cuda_graph="1")
-                session = ort.InferenceSession(
-                    path, options(self.given.threads), capturing, enable_fallback=0
-                )
-                runners[name + GRAPH] = peers.graph_runner(session, inputs, outputs)
-        if self.given.peers and not self.on_gpu:
+        if self.given.peers and self.on_gpu:
+            runners |= self.cuda_rivals(inputs, outputs)
+        elif self.given.peers:
             with contextlib.suppress(Exception):
                 runners["OpenVINO"] = peers.openvino_runner(self.path, inputs, self.given.threads)
         for name, run in list(runners.items()):

@@ -34,6 +34,16 @@ def transformer_tool(path: Path, target: Path, on_gpu: bool) -> None:
 REWRITERS = {"onnxslim": slimmed, "transformer tool": transformer_tool}
 
 
+def named_sizes(session: ort.InferenceSession, feeds: dict[str, Any]) -> dict[str, int]:
+    """The size that each named dimension has in some inputs."""
+    return {
+        name: size
+        for value in session.get_inputs()
+        for name, size in zip(value.shape, feeds[value.name].shape, strict=False)
+        if isinstance(name, str)
+    }
+
+
 def openvino_runner(
     model: Path | bytes, feeds: dict[str, Any], threads: int
 ) -> Callable[[], object]:
