@@ -57,6 +57,11 @@ def trailing_axes(rows: Shape, rank: int | None) -> int | None:
     return len(axes) if sorted(axes) == list(range(-len(axes), 0)) else None
 
 
+def _are_items(shape: Shape) -> bool:
+    """Whether a list may hold what no shape can, until a broadcast has checked it."""
+    return RuleKind.ITEMS_OF <= parts_of(shape)[0] <= RuleKind.MULTIPLY
+
+
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     """The broadcast of shapes, naming none that certainly adds nothing."""
     sources = dict.fromkeys(source for shape in shapes for source in sources_of(shape))
@@ -66,7 +71,7 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
         if source is not literal(())
         and not (is_reduced(source) and all(s in sources for s in sources_of(source.operands[0])))
     ]
-    if len(needed) == 1 and parts_of(needed[0])[0] is not RuleKind.ITEMS_OF:
+    if len(needed) == 1 and not _are_items(needed[0]):
         return needed[0]
     return rule(RuleKind.BROADCAST, *needed) if needed else literal(())
 
@@ -92,6 +97,11 @@ class Known(Tensor):
     """A constant in the region's body."""
 
     value: Literal
+
+
+@dataclass(frozen=True, eq=False)
+class Listed(Tensor):
+    """Integers that the host function works out. `shape` is the list itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +172,8 @@ def items_of(given: Tensor | Sequence[int] | None) -> Shape | None:
             return literal(map(int, given.value.items))
         case Input(role=Role.HOST, dtype=DType.int32 | DType.int64):
             return rule(RuleKind.ITEMS_OF, numbers=[given.number])
+        case Listed():
+            return given.shape
         case Tensor():
             raise UnsupportedError("a shape is computed inside the region")
     return literal(given)

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxfuse.custom_ops import table, tensors
-from onnxfuse.custom_ops.body import Body, Call, Literal, UnsupportedError
+from onnxfuse.custom_ops.body import Body, Call, Literal, Role, UnsupportedError
 from onnxfuse.custom_ops.expr import Expr, constant, make
 from onnxfuse.custom_ops.host.tables import RuleKind
 from onnxfuse.custom_ops.table import Op
-from onnxfuse.custom_ops.tensors import Input, Known, Tensor
+from onnxfuse.custom_ops.tensors import Input, Known, Listed, Tensor
 
 
 def trace_values(body: Body) -> list[Tensor]:
@@ -30,7 +30,9 @@ def trace_call(call: Call, operands: Sequence[Tensor | None], opset: int) -> lis
     attributes = dict(call.attributes)
     if call.op_type == "Constant" and isinstance(value := attributes.get("value"), Literal):
         return [tensors.known(value)]
-    op = table.find(call.domain, call.op_type)
+    key, variables = (call.domain, call.op_type), [x for x in operands if not isinstance(x, Known)]
+    is_arithmetic = call.op_type == "Shape" or (variables and all(map(_is_list, variables)))
+    op = (table.DIMENSIONS.get(key) if is_arithmetic else None) or table.find(*key)
     if op is None:
         raise UnsupportedError(f"there is no kernel for {call.op_type}")
     if not operands or operands[0] is None:
@@ -38,7 +40,7 @@ def trace_call(call: Call, operands: Sequence[Tensor | None], opset: int) -> lis
     if operands[0].dtype not in op.dtypes:
         raise UnsupportedError(f"there is no kernel for {op.name} on {operands[0].dtype.name}")
     try:
-        if (op.domain, op.name) in table.ELEMENTWISE:
+        if op is table.ELEMENTWISE.get(key):
             result = _elementwise(op, operands, attributes, opset)
         else:
             result = op.call(operands, attributes, opset=opset, outputs=call.outputs)
@@ -48,6 +50,10 @@ def trace_call(call: Call, operands: Sequence[Tensor | None], opset: int) -> lis
     if len(results) != call.outputs:
         raise UnsupportedError(f"{op.name} is fused only with one output")
     return results
+
+
+def _is_list(operand: Tensor | None) -> bool:
+    return isinstance(operand, Listed) or (isinstance(operand, Input) and operand.role is Role.HOST)
 
 
 def _elementwise(

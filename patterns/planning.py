@@ -27,9 +27,10 @@ from onnxfuse.patterns.growth import Group, Grower, Layout
 from onnxfuse.patterns.matcher import Match, NamedPattern, find_matches
 from onnxfuse.patterns.naming import name_region
 from onnxfuse.patterns.reserved import reserved
-from onnxfuse.patterns.steps import Kind, Source, Step, body_of, boundary, read_step
+from onnxfuse.patterns.shape_operands import take_in_dimensions
+from onnxfuse.patterns.steps import Kind, Part, Source, Step, body_of, boundary, read_step
 
-BIASES = "biases"
+BIASES, CLEANUP = "biases", "cleanup"
 PROVIDERS = (CPU, CUDA)
 
 
@@ -38,7 +39,7 @@ class Choices:
     """What the user asked for."""
 
     enabled: Collection[str]
-    """The names of patterns, the kinds of op that regions may grow over, and `BIASES`."""
+    """The names of patterns, the kinds of op that regions may grow over, and the other stages."""
     skipped: Collection[str] = ()
     """The patterns whose matches stay unfused."""
     keep: Collection[str] = ()
@@ -64,6 +65,8 @@ class Region:
     """By plausible shapes."""
     inner: list[Region] = field(default_factory=list)
     """The CPU's regions, where this one is for CUDA alone."""
+    arithmetic: dict[ir.Node, Part] = field(default_factory=dict)
+    """The nodes that make its shape operands, which its body repeats before its steps."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,8 @@ class _Planner:
             [step for step in steps.values() if step.node not in taken], layout, CPU
         )
         regions += list(self.product_regions(regions, layout))
+        for region in regions if CLEANUP in self.choices.enabled else ():
+            take_in_dimensions(region, self.editor, layout.places)
         refusals = [
             Refusal(node, provider, self.reasons[provider][node])
             for node in graph

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from onnxfuse.custom_ops import functions
 from onnxfuse.custom_ops.body import Body, Call
@@ -58,8 +59,9 @@ class Rewriter:
         read = {
             value: None
             for plan in plans
-            for step in (step for region in plan.regions for step in region.steps)
-            for value in step.node.inputs
+            for region in plan.regions
+            for node in (*region.arithmetic, *(step.node for step in region.steps))
+            for value in node.inputs
         }
         for plan in plans:
             read |= {
@@ -97,8 +99,12 @@ class Rewriter:
         nodes = list(graph)
         made_up = {moved.add for moved in plan.biases}
         is_nested = any(function.graph is editor.root for function in self.attention)
-        calls = []
+        calls, spent = [], _spent_arithmetic(plan.regions, fused, nodes)
+        unclaimed = set(spent)
         for region in sorted(plan.regions, key=lambda region: region.position):
+            # Of all the copies of a node, one stands for it, and only if the node itself goes.
+            made_up |= region.arithmetic.keys() - unclaimed
+            unclaimed -= region.arithmetic.keys()
             name, replaced = self._function(region, made_up, is_nested)
             outputs = [ir.Value() for _ in region.outputs]
             call = ir.Node(
@@ -117,6 +123,8 @@ class Rewriter:
                 editor.facts.copy(old, new)
                 if not new.is_graph_output():  # a stale shape here would mislead ONNX Runtime
                     new.type = new.shape = None
+        for node in spent:
+            detach(node)
         for moved in plan.biases:
             if moved.add not in fused:
                 moved.put_back()
@@ -132,15 +140,15 @@ class Rewriter:
         loose = [(places[step.node], 1, step) for step in region.steps if step.node not in inner]
         nested = [(part.position, 0, part) for part in region.inner]
         parts = [part for *_, part in sorted(loose + nested, key=lambda entry: entry[:2])]
-        steps, origins = [], []
+        steps = list(region.arithmetic.values())
+        origins = [_origin(node, node.outputs, made_up) for node in region.arithmetic]
         for part in parts:
             if isinstance(part, Region):
                 name, replaced = self._function(part, made_up, is_in_attention)
                 self.uses[name].append(Use(part, is_nested=True))
                 steps.append(_as_part(part, name))
             else:
-                names = [value.name or "" for value in part.outputs]
-                replaced = [None if part.node in made_up else (part.node.name or "", names)]
+                replaced = _origin(part.node, part.outputs, made_up)
                 steps.append(part.as_part())
             origins.append(replaced)
         body = (
@@ -172,6 +180,25 @@ class Rewriter:
         return self._names[identity]
 
 
+def _origin(node: ir.Node, outputs: Sequence[ir.Value], made_up: Collection[ir.Node]) -> Replaced:
+    return [None if node in made_up else (node.name or "", [v.name or "" for v in outputs])]
+
+
+def _spent_arithmetic(
+    regions: Sequence[Region], fused: Collection[ir.Node], nodes: Sequence[ir.Node]
+) -> dict[ir.Node, None]:
+    """The shape arithmetic that all its users have a copy of, last first."""
+    copied = {node for region in regions for node in region.arithmetic}
+    needed = {value for region in regions for value, _ in region.inputs}
+    spent: dict[ir.Node, None] = {}
+    for node in filter(copied.__contains__, reversed(nodes)):
+        (value,) = node.outputs
+        is_read = any(user not in fused and user not in spent for user in value.consumers())
+        if not (is_read or value in needed or value.is_graph_output()):
+            spent[node] = None
+    return spent
+
+
 def _as_part(region: Region, name: str) -> Part:
     """A call of a region's function, inside the region around it."""
     call = Call(name, (), (), len(region.outputs), DRAFT_DOMAIN)
@@ -199,15 +226,7 @@ def use_ort_attention(model: ir.Model) -> None:
         if swapped := swap_attention(ir.serde.serialize_function(function)):
             model.functions[key] = ir.serde.deserialize_function(swapped)
             model.opset_imports.setdefault("com.microsoft", 1)
-    called: set[ir.OperatorIdentifier] = set()
-    pending = [model.graph, *(f.graph for key, f in model.functions.items() if key not in ours)]
-    while pending:
-        for node in (node for graph in graphs_within(pending.pop()) for node in graph):
-            if (key := node.op_identifier()) in ours and key not in called:
-                called.add(key)
-                pending.append(model.functions[key].graph)
-    for key in ours.keys() - called:
-        del model.functions[key]
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     seal(model)
 
 

@@ -239,6 +239,15 @@ def test_subgraphs_and_functions_are_cleaned_and_captures_kept():
         assert_close(truth(result, feeds), truth(model, feeds))
 
 
+def test_a_function_that_nothing_calls_is_dropped():
+    function = '<domain: "user", opset_import: ["": 18, "user": 1]> {} (a) => (b) {{ b = {}(a) }}'
+    bodies = {"Outer": "user.Inner", "Inner": "Neg", "Idle": "user.Inner"}
+    text = "g (float[N,S,6] x) => (float[] y) { y = user.Outer(x) }"
+    model = parse(text + "".join(function.format(*b) for b in bodies.items()), domains=["user"])
+
+    assert [f.name for f in check(model, "Outer").functions] == ["Outer", "Inner"]
+
+
 def test_a_stale_shape_is_neither_used_nor_kept():
     model = parse("""g (float[N,6] x) => (float[N] y) <float[1,6] h> {
         h = Relu(x)  n = Shape<end = 1>(h)  y = ConstantOfShape(n)

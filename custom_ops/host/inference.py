@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from onnxfuse.custom_ops.host import shapes
 from onnxfuse.custom_ops.host.api import Api, CustomOp
+from onnxfuse.custom_ops.host.items import compute_items
 from onnxfuse.custom_ops.host.shapes import append, axis_in, axis_set, operand
 from onnxfuse.custom_ops.host.tables import MAX_RANK, NONE, Layout, Rule, RuleKind, Run, Tensor
 from onnxfuse.custom_ops.host.text import Text, add_number, add_text
@@ -141,6 +142,12 @@ def guess(run: Run, rule: Rule, out: Layout) -> bool:
     if is_exact:
         return shapes.apply(run, rule, out)
     x, second = operand(run, rule, 0), operand(run, rule, 1)
+    if RuleKind.DIMENSIONS <= kind <= RuleKind.MULTIPLY:
+        is_counted = compute_items(run, rule, out)
+        for position in range(out.rank):
+            out.dims[position] = UNKNOWN_ITEM
+        out.size = NONE
+        return is_counted
     if kind == RuleKind.BROADCAST:
         return guess_broadcast(run, rule, out)
     if kind == RuleKind.RESHAPE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxfuse.custom_ops.host.items import compute_items
 from onnxfuse.custom_ops.host.tables import (
     MAX_RANK,
     NONE,
@@ -54,6 +55,8 @@ def apply(run: Run, rule: Rule, out: Layout) -> bool:
     kind = rule.kind
     if kind == RuleKind.ITEMS_OF:
         return read_items(run, rule.numbers[0], out)
+    if RuleKind.DIMENSIONS <= kind <= RuleKind.MULTIPLY:
+        return compute_items(run, rule, out) or fail(run, b"its shape arithmetic does not fit")
     if kind == RuleKind.LITERAL:
         out.rank, out.dims = rule.number_count, rule.numbers
         out.size = product(out, 0, out.rank)

@@ -29,6 +29,11 @@ class RuleKind(enum.IntEnum):
 
     SHAPE_OF = enum.auto()  # ; input
     ITEMS_OF = enum.auto()  # ; input
+    DIMENSIONS = enum.auto()  # x; start, end
+    PICK = enum.auto()  # items, indices
+    JOIN = enum.auto()  # lists of items
+    ADD = enum.auto()  # items, items
+    MULTIPLY = enum.auto()  # items, items
     LITERAL = enum.auto()  # ; the items
     BROADCAST = enum.auto()  # shapes
     RESHAPE = enum.auto()  # x, target; whether 0 means 0

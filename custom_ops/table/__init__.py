@@ -5,12 +5,14 @@ from onnxfuse.custom_ops.table import (  # noqa: F401
     activations,
     arithmetic,
     conversion,
+    dimensions,
     logic,
     products,
     reductions,
     views,
 )
 from onnxfuse.custom_ops.table.definition import (
+    DIMENSIONS,
     ELEMENTWISE,
     PRODUCTS,
     REDUCTIONS,
@@ -20,4 +22,4 @@ from onnxfuse.custom_ops.table.definition import (
     op,
 )
 
-__all__ = ["ELEMENTWISE", "PRODUCTS", "REDUCTIONS", "VIEWS", "Op", "find", "op"]
+__all__ = ["DIMENSIONS", "ELEMENTWISE", "PRODUCTS", "REDUCTIONS", "VIEWS", "Op", "find", "op"]

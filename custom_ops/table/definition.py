@@ -90,6 +90,8 @@ REDUCTIONS: dict[tuple[str, str], Op] = {}
 """The ops that reduce trailing axes, also written over `tensors.Tensor`s."""
 PRODUCTS: dict[tuple[str, str], Op] = {}
 """The ops that share a region with no other."""
+DIMENSIONS: dict[tuple[str, str], Op] = {}
+"""What some ops mean on lists of dimensions. No region grows over these."""
 
 
 def op(
@@ -106,6 +108,6 @@ def op(
 
 
 def find(domain: str, name: str) -> Op | None:
-    """An op from any of the tables."""
+    """An op that a kernel computes."""
     key = domain, name
     return ELEMENTWISE.get(key) or VIEWS.get(key) or REDUCTIONS.get(key) or PRODUCTS.get(key)

@@ -21,13 +21,13 @@ from onnxfuse.optimizing import own_ops
 from onnxfuse.optimizing.checking import Findings, check_regions
 from onnxfuse.optimizing.replacing import replace_matches
 from onnxfuse.optimizing.report import Refusal, RegionReport, Report
-from onnxfuse.optimizing.selection import ATTENTION, CLEANUP, choose
+from onnxfuse.optimizing.selection import ATTENTION, choose
 from onnxfuse.patterns import attention, cleanup, planning, rewriting
 from onnxfuse.patterns.cleanup.sweep import clean_with_facts
 from onnxfuse.patterns.editing import editable_roots, graphs_within, is_named, rename_clashes
 from onnxfuse.patterns.facts import Facts, infer
 from onnxfuse.patterns.matcher import NamedPattern
-from onnxfuse.patterns.planning import Choices, GraphPlan
+from onnxfuse.patterns.planning import CLEANUP, Choices, GraphPlan
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from onnxfuse.errors import InputError
 from onnxfuse.patterns.catalog import BUILT_IN
 from onnxfuse.patterns.matcher import NamedPattern
-from onnxfuse.patterns.planning import BIASES, Choices
+from onnxfuse.patterns.planning import BIASES, CLEANUP, Choices
 from onnxfuse.patterns.steps import Kind
 
-CLEANUP, ATTENTION = "cleanup", "attention"
+ATTENTION = "attention"
 STAGES = {
     CLEANUP: "Folds constants and shape arithmetic; drops dead, idle and repeated nodes.",
     ATTENTION: "Wraps attention in a function, and merges its Q, K and V products.",
