@@ -31,6 +31,7 @@ PROVIDERS_KEY = "onnxfuse.providers"
 REPLACED_KEY = "onnxfuse.replaced"
 WIDENED_KEY = "onnxfuse.widened"
 BIAS_KEY = "onnxfuse.bias"
+TRANSFORM_KEY = "onnxfuse.transform"
 LARGEST_LITERAL = 1024
 _MOST_VISITS = 1 << 14
 """Nodes and their operands, with each function counted as often as it is called."""

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from onnxfuse.custom_ops import table
 from onnxfuse.custom_ops.body import CPU, CUDA, Body, UnsupportedError
 from onnxfuse.custom_ops.dtypes import DType
+from onnxfuse.custom_ops.functions import TRANSFORM_KEY
 from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.patterns import catalog, products
 from onnxfuse.patterns.biases import MovedBias, move_biases
@@ -175,6 +176,8 @@ class _Planner:
             try:
                 if is_named(node, choices.keep):
                     raise UnsupportedError("it is kept visible, as asked")
+                if TRANSFORM_KEY in node.metadata_props:
+                    raise UnsupportedError("it ends a rewritten transform, which verify compares")
                 steps[node] = read_step(node, self.editor.opset, self.facts)
             except UnsupportedError as error:
                 self.refuse(node, str(error))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.custom_ops.functions import TRANSFORM_KEY
 from onnxfuse.measuring import comparing, rounding, running
 from onnxfuse.measuring.feeds import Feeds
 from onnxfuse.measuring.running import Subject, is_region
@@ -110,7 +111,7 @@ def _shared_names(reference: ir.Model, candidate: ir.Model) -> set[str]:
         traced.update(name for _, outputs in running.replaced_by(node) for name in outputs)
 
     def kept(value: ir.Value, old: ir.Node, new: ir.Node) -> bool:
-        if value.is_graph_output() or is_region(new):
+        if value.is_graph_output() or is_region(new) or TRANSFORM_KEY in new.metadata_props:
             return True
         if "Constant" in (old.op_type, new.op_type):
             return False

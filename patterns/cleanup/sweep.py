@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from onnxfuse.patterns.cleanup import no_ops, views
+from onnxfuse.patterns.cleanup import no_ops, transforms, views
 from onnxfuse.patterns.cleanup.dimensions import Dimensions
 from onnxfuse.patterns.cleanup.duplicates import identity
 from onnxfuse.patterns.editing import (
@@ -43,6 +43,7 @@ for _rule, _op_types in (
     (views.merge_reshapes, views.RESHAPES),
     (views.merge_transposes, ("Transpose",)),
     (views.pad_in_conv, ("Conv",)),
+    (transforms.stft_as_product, ("STFT",)),
     (no_ops.drop_statistics, ("LayerNormalization",)),
     (merge_gate, ("MatMul",)),
     (no_ops.drop_no_op, no_ops.MAYBE_NO_OPS),
