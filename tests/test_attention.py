@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from blocks import fuse
 from support import assert_close, normal, op_types, parse, random_feeds, truth
 
 from onnxfuse.patterns.attention import fuse_attention, swap_attention
@@ -144,6 +145,20 @@ def test_a_cache_and_a_shared_head(shared):
         {SCORES} m = Add(s, mask) {SOFTMAX} {JOIN}""",
     )
     check(model, random_feeds(model, B=2, S=3, P=4, T=7), is_swapped=False)
+
+
+def test_a_rotated_query_needs_no_launch_to_turn_it(runner):
+    rotation = "a = Mul(turned, cos)  b = Mul(turned, sin)  q = Add(a, b)"
+    heads = HEADS.replace("q = Transpose", "turned = Transpose")
+    model = model_of(
+        "float[B,S,16] q3, float[S,8] cos, float[S,8] sin",
+        f"k3 = Tanh(q3)  v3 = Abs(q3) {heads} {rotation} m = MatMul(q, k) {SOFTMAX} {JOIN}",
+    )
+    feeds = random_feeds(model, B=3, S=5)
+
+    assert "Transpose" not in [node.op_type for node in check(model, feeds).functions[0].node]
+    assert "Transpose" not in op_types(result := fuse(model))
+    runner.check(model, result, feeds)
 
 
 def test_one_head_without_an_axis():

@@ -29,7 +29,7 @@ def swap_attention(function: onnx.FunctionProto) -> onnx.FunctionProto | None:
     opsets = [entry.version for entry in function.opset_import if entry.domain == ""]
     try:
         recipe = Recipe.from_json(metadata_of(function)[ATTENTION_KEY])
-        if not (_is_expressible(recipe) and _suits_cuda(recipe)):
+        if not is_swappable(recipe):
             return None
         body = _Body(recipe, function.input, opsets[0])
         body.attend()
@@ -45,6 +45,11 @@ def swap_attention(function: onnx.FunctionProto) -> onnx.FunctionProto | None:
     )
     swapped.metadata_props.extend(function.metadata_props)
     return swapped
+
+
+def is_swappable(recipe: Recipe) -> bool:
+    """Whether ONNX Runtime's op can take the body's place on CUDA."""
+    return _is_expressible(recipe) and _suits_cuda(recipe)
 
 
 def _is_expressible(recipe: Recipe) -> bool:

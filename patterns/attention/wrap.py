@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
 from onnxfuse.patterns.attention.match import Match, find_attention
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
+from onnxfuse.patterns.attention.swap import is_swappable
 from onnxfuse.patterns.cleanup.sweep import drop_unused_initializers
 from onnxfuse.patterns.editing import (
     Editor,
@@ -23,7 +24,7 @@ from onnxfuse.patterns.editing import (
     is_op,
 )
 from onnxfuse.patterns.facts import Facts, infer
-from onnxfuse.patterns.facts.info import setting
+from onnxfuse.patterns.facts.info import Info, setting
 from onnxfuse.patterns.merging import merge_projections
 
 MAX_BODY_CONSTANT = 4  # Elements: a scale, a fill value or a Reshape's target.
@@ -77,7 +78,7 @@ def wrap_all(
             usable = editor.opset >= 9 and editor.producer(softmax.outputs[0], "Softmax")
             if usable and (match := find_attention(editor, promised, softmax)):
                 result = match.nodes[-1].outputs[0]
-                call = _wrap(editor, match, functions)
+                call = _wrap(editor, _with_query_by_sequence(editor, match), functions)
                 facts.copy(result, call.outputs[0])
                 promised.copy(result, call.outputs[0])
                 calls.append((call, match.recipe))
@@ -87,6 +88,32 @@ def wrap_all(
         if calls:
             drop_unused_initializers(model, graph, keep)
     return list(functions.values())
+
+
+def _with_query_by_sequence(editor: Editor, match: Match) -> Match:
+    """Has a rotated query arrive in the order that ONNX Runtime's op wants, and the body undo that.
+
+    The region that rotates it can store it so for nothing, where a Transpose would take a launch.
+    """
+    recipe, facts = match.recipe, editor.facts
+    query = match.inputs[recipe.query.input]
+    user, shape = editor.only_user(query), facts.shape(query)
+    is_rotated = recipe.query.layout == "bhsd" and editor.producer(query, "Add", "Cast", "Concat")
+    if not (is_rotated and is_swappable(recipe) and user and shape):
+        return match
+    order = [0, 2, 1, 3]
+    outside = editor.insert(user, "Transpose", [query], perm=order)
+    inside = editor.insert(user, "Transpose", [outside], perm=order)
+    facts.record(outside, Info(facts.dtype(query), tuple(shape[axis] for axis in order)))
+    facts.copy(query, inside)
+    user.replace_input_with(user.inputs.index(query), inside)
+    back = inside.producer()
+    assert back is not None
+    return Match(
+        [back, *match.nodes],
+        [outside if value is query else value for value in match.inputs],
+        replace(recipe, query=replace(recipe.query, layout="bshd")),
+    )
 
 
 def _wrap(editor: Editor, match: Match, functions: dict[_Outline, ir.Function]) -> ir.Node:
