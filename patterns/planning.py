@@ -177,7 +177,7 @@ class _Planner:
                 if is_named(node, choices.keep):
                     raise UnsupportedError("it is kept visible, as asked")
                 if TRANSFORM_KEY in node.metadata_props:
-                    raise UnsupportedError("it ends a rewritten transform, which verify compares")
+                    raise UnsupportedError("it became a product, whose result verify must see")
                 steps[node] = read_step(node, self.editor.opset, self.facts)
             except UnsupportedError as error:
                 self.refuse(node, str(error))

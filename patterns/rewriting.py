@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from onnxfuse.custom_ops import functions
 from onnxfuse.custom_ops.body import Body, Call
@@ -99,7 +98,7 @@ class Rewriter:
         nodes = list(graph)
         made_up = {moved.add for moved in plan.biases}
         is_nested = any(function.graph is editor.root for function in self.attention)
-        calls, spent = [], _spent_arithmetic(plan.regions, fused, nodes)
+        calls, spent = [], spent_arithmetic(plan)
         unclaimed = set(spent)
         for region in sorted(plan.regions, key=lambda region: region.position):
             # Of all the copies of a node, one stands for it, and only if the node itself goes.
@@ -184,14 +183,13 @@ def _origin(node: ir.Node, outputs: Sequence[ir.Value], made_up: Collection[ir.N
     return [None if node in made_up else (node.name or "", [v.name or "" for v in outputs])]
 
 
-def _spent_arithmetic(
-    regions: Sequence[Region], fused: Collection[ir.Node], nodes: Sequence[ir.Node]
-) -> dict[ir.Node, None]:
+def spent_arithmetic(plan: GraphPlan) -> dict[ir.Node, None]:
     """The shape arithmetic that all its users have a copy of, last first."""
-    copied = {node for region in regions for node in region.arithmetic}
-    needed = {value for region in regions for value, _ in region.inputs}
+    copied = {node for region in plan.regions for node in region.arithmetic}
+    fused = {step.node for region in plan.regions for step in region.steps}
+    needed = {value for region in plan.regions for value, _ in region.inputs}
     spent: dict[ir.Node, None] = {}
-    for node in filter(copied.__contains__, reversed(nodes)):
+    for node in filter(copied.__contains__, reversed(plan.editor.graph)):
         (value,) = node.outputs
         is_read = any(user not in fused and user not in spent for user in value.consumers())
         if not (is_read or value in needed or value.is_graph_output()):
@@ -226,7 +224,15 @@ def use_ort_attention(model: ir.Model) -> None:
         if swapped := swap_attention(ir.serde.serialize_function(function)):
             model.functions[key] = ir.serde.deserialize_function(swapped)
             model.opset_imports.setdefault("com.microsoft", 1)
-    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph, *(f.graph for key, f in model.functions.items() if key not in ours)]
+    while pending:
+        for node in (node for graph in graphs_within(pending.pop()) for node in graph):
+            if (key := node.op_identifier()) in ours and key not in called:
+                called.add(key)
+                pending.append(model.functions[key].graph)
+    for key in ours.keys() - called:
+        del model.functions[key]
     seal(model)
 
 

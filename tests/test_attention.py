@@ -157,7 +157,8 @@ def test_a_rotated_query_needs_no_launch_to_turn_it(runner):
     feeds = random_feeds(model, B=3, S=5)
 
     assert "Transpose" not in [node.op_type for node in check(model, feeds).functions[0].node]
-    assert "Transpose" not in op_types(result := fuse(model))
+    result = fuse(model)
+    assert "Transpose" not in op_types(result)
     runner.check(model, result, feeds)
 
 

@@ -239,13 +239,12 @@ def test_subgraphs_and_functions_are_cleaned_and_captures_kept():
         assert_close(truth(result, feeds), truth(model, feeds))
 
 
-def test_a_function_that_nothing_calls_is_dropped():
-    function = '<domain: "user", opset_import: ["": 18, "user": 1]> {} (a) => (b) {{ b = {}(a) }}'
-    bodies = {"Outer": "user.Inner", "Inner": "Neg", "Idle": "user.Inner"}
-    text = "g (float[N,S,6] x) => (float[] y) { y = user.Outer(x) }"
-    model = parse(text + "".join(function.format(*b) for b in bodies.items()), domains=["user"])
-
-    assert [f.name for f in check(model, "Outer").functions] == ["Outer", "Inner"]
+def test_a_function_may_take_a_graph_as_an_attribute():
+    branch = "b () => (float[] t) { t = Constant<value_floats = [2.0]>() }"
+    text = f"""g (float[N,S,6] x, bool c) => (float[] y) {{ y = user.Pick<way = {branch}>(x, c) }}
+        <domain: "user", opset_import: ["": 18]> Pick <way> (x, c) => (y) {{
+            k = If<then_branch: graph = @way, else_branch: graph = @way>(c)  y = Mul(x, k) }}"""
+    check(parse(text, domains=["user"]), "Pick")
 
 
 def test_a_stale_shape_is_neither_used_nor_kept():

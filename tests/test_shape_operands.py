@@ -68,6 +68,7 @@ def test_bounds_and_amounts_are_worked_out_too(runner):
 
     assert {region.is_checked for region in result.report.regions} == {True}
     assert len(result.model.graph) == 1
+    assert not ARITHMETIC & {refusal.op_type for refusal in result.report.refusals}
     runner.check(model, result.model_proto, A=40, B=33, N=2, S=19)
 
 

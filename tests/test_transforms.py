@@ -86,6 +86,13 @@ def test_other_transforms_stay(model):
     assert op_types(fuse(model)) == ["STFT"]
 
 
+def test_a_transform_in_a_branch_stays():
+    branches = """then_branch = a () => (float[] t) { t = STFT(x, step, window) },
+        else_branch = b () => (float[] e) { e = Neg(x) }"""
+    text = f"g (float[B,S,1] x, bool c) => (float[] y) {{ y = If<{branches}>(c) }}"
+    assert not onnxfuse.optimize(parse(text, step=5, window=hann(20))).report.cleanup
+
+
 @pytest.mark.parametrize(("frame", "is_product"), [(100, True), (128, False), (200, False)])
 def test_a_long_frame_must_be_slow_and_add_little_to_the_weights(frame, is_product):
     table = np.zeros((2 << 20, 1), np.float32)

@@ -143,9 +143,9 @@ def _fuse(model: ir.Model, choices: Choices, report: Report, check: bool) -> Non
     for plan in plans:
         _drop_wrong(plan, findings, report)
         if plan.editor.root in own:
-            report.refusals += [
-                Refusal.of(r.node, r.provider, r.reason) for r in plan.refusals if r.node.outputs
-            ]
+            spent = rewriting.spent_arithmetic(plan)
+            left = (r for r in plan.refusals if r.node.outputs and r.node not in spent)
+            report.refusals += [Refusal.of(r.node, r.provider, r.reason) for r in left]
     with progress.stage("Rewriting"):
         rewriter = rewriting.Rewriter(model, wrapped)
         rewriter.apply(plans)

@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
 from onnxfuse.patterns.cleanup import no_ops, transforms, views
 from onnxfuse.patterns.cleanup.dimensions import Dimensions
@@ -65,9 +64,6 @@ def clean_with_facts(model: ir.Model, keep: Collection[str]) -> tuple[Counter[st
     """`clean`, which also hands on what it has inferred about the result."""
     keep = frozenset(keep)
     counts: Counter[str] = Counter()
-    if defined := len(model.functions):
-        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
-        counts["unused function dropped"] = defined - len(model.functions)
     roots = editable_roots(model)
     counts["dead node dropped"] += sum(_drop_dead(model, root, keep) for root in roots)
     for _ in range(MAX_ROUNDS):

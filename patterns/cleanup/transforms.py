@@ -27,6 +27,8 @@ def stft_as_product(editor: Editor, node: ir.Node) -> str | None:
     is_real = shape is not None and len(shape) > 1 and shape[2:] in ((), (1,))
     if not is_real or facts.dtype(signal) != ir.DataType.FLOAT or is_quantized(node):
         return None
+    if editor.graph is not editor.model.graph:  # `verify` could not compare the spectra there.
+        return None
     if stride is None or stride.size != 1 or stride.item() < 1:
         return None
     if (window is not None and taper is None) or (length is not None and size is None):
