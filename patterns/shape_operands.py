@@ -38,11 +38,11 @@ def take_in_dimensions(region: Region, editor: Editor, places: Mapping[ir.Node, 
         node = pending.pop().producer()
         if node is not None and node not in parts and (part := _part(node, own, editor)):
             parts[node] = part
-            pending += [value for value, reading in _reads(part) if reading == _ITEMS]
+            pending += [value for value, reading in part.sources() if reading == _ITEMS]
     if not parts:
         return
     parts = {node: parts[node] for node in sorted(parts, key=places.__getitem__)}
-    read = [*region.inputs, *(source for part in parts.values() for source in _reads(part))]
+    read = [*region.inputs, *(source for part in parts.values() for source in part.sources())]
     inputs = [source for source in dict.fromkeys(read) if source[0].producer() not in parts]
     calls = [*parts.values(), *(step.as_part() for step in region.steps)]
     body = assemble_body(calls, inputs, region.outputs, editor.opset)
@@ -52,17 +52,12 @@ def take_in_dimensions(region: Region, editor: Editor, places: Mapping[ir.Node, 
         region.inputs, region.body, region.arithmetic = inputs, body, parts
 
 
-def _reads(part: Part) -> list[tuple[ir.Value, Operand]]:
-    pairs = zip(part.inputs, part.readings, strict=True)
-    return [(v, reading) for v, reading in pairs if v is not None and isinstance(reading, Operand)]
-
-
 def _part(node: ir.Node, own: Mapping[ir.Value, Operand], editor: Editor) -> Part | None:
     if (
         node.graph is not editor.graph
         or (node.domain, node.op_type) not in table.DIMENSIONS
         or not editor.is_free(node)
-        or not _is_list(node.outputs[0], editor)
+        or editor.facts.listed(node.outputs[0]) is None
         or not all(isinstance(a.value, int) for a in node.attributes.values())
     ):
         return None
@@ -76,14 +71,8 @@ def _part(node: ir.Node, own: Mapping[ir.Value, Operand], editor: Editor) -> Par
     return Part(Call(node.op_type, (), attributes), node.inputs, readings, node.outputs)
 
 
-def _is_list(value: ir.Value | None, editor: Editor) -> bool:
-    facts = editor.facts
-    is_plain = facts.dtype(value) == ir.DataType.INT64 and len(facts.shape(value) or ()) < 2
-    return is_plain and facts.items(value) is not None
-
-
 def _listed(value: ir.Value | None, editor: Editor) -> Reading | None:
-    if not _is_list(value, editor):
+    if editor.facts.listed(value) is None:
         return None
     array = editor.facts.constant(value)
     return _ITEMS if array is None else literal_of(array)

@@ -59,6 +59,11 @@ class Part(NamedTuple):
     readings: Sequence[Reading | None]
     outputs: Sequence[ir.Value]
 
+    def sources(self) -> list[Source]:
+        """What it reads, constants in the body aside."""
+        pairs = zip(self.inputs, self.readings, strict=True)
+        return [(v, how) for v, how in pairs if v is not None and isinstance(how, Operand)]
+
 
 @dataclass(eq=False, slots=True)
 class Step:
@@ -85,14 +90,9 @@ class Step:
         return Part(self.alone.calls[-1], self.node.inputs, self.readings, self.outputs)
 
     def sources(self) -> list[Source]:
-        """What it reads, constants in the body aside."""
+        """Those of its part, remembered."""
         if self._sources is None:
-            pairs = zip(self.node.inputs, self.readings, strict=True)
-            self._sources = [
-                (value, reading)
-                for value, reading in pairs
-                if value is not None and isinstance(reading, Operand)
-            ]
+            self._sources = self.as_part().sources()
         return self._sources
 
     def with_coefficient(self, position: int, facts: Facts) -> None:

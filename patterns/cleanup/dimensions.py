@@ -74,8 +74,7 @@ class Dimensions:
         facts = self._facts
         if value is None or not facts.is_shape_data(value) or value.graph is not self._editor.graph:
             return None
-        plain = facts.dtype(value) == ir.DataType.INT64 and len(facts.shape(value) or ()) < 2
-        return facts.items(value) if plain else None
+        return facts.listed(value)
 
     def _is_known(self, dim: Dim) -> bool:
         return dim in self._sources or dim in self._computed

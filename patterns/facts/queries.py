@@ -67,6 +67,11 @@ class Facts:
         info = self._values[value]
         return info.items if info.constant or info.from_shapes else None
 
+    def listed(self, value: ir.Value | None) -> dims.Shape | None:
+        """The `items` of an int64 scalar or vector, as shape arithmetic makes them."""
+        is_plain = self.dtype(value) == ir.DataType.INT64 and len(self.shape(value) or ()) < 2
+        return self.items(value) if is_plain else None
+
     def is_shape_data(self, value: ir.Value | None) -> bool:
         """Whether it is small and computed from shapes, so ONNX Runtime keeps it on the host."""
         return self._values[value].from_shapes
