@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 import weakref
@@ -93,6 +94,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
         self._confirm(providers)
 
+    @swapping.falls_back
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As in ONNX Runtime. With `cuda_graphs`, a shape that recurs is replayed."""
         graphs = self.cuda_graphs
@@ -103,7 +105,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return graphs.run_with(self, output_names, input_feed, run_options)
 
     run_with_iobinding = replaying.ends_replay(ort.InferenceSession.run_with_iobinding)
-    run_with_ort_values = replaying.ends_replay(ort.InferenceSession.run_with_ort_values)
+    run_with_ort_values = swapping.falls_back(
+        replaying.ends_replay(ort.InferenceSession.run_with_ort_values)
+    )
     run_with_ortvaluevector = replaying.ends_replay(ort.InferenceSession.run_with_ortvaluevector)
     run_async = replaying.ends_replay(ort.InferenceSession.run_async)
 
@@ -119,12 +123,16 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         chosen = providers or ["the provider that the options name"]
         target = choice.target_for(chosen)
         swap = swapping.swap_for(self._functions, target.provider) if target else swapping.Swap()
-        swap = swap if swap.functions and swapping.can_swap(self._model) else swapping.Swap()
+        if swap.functions and not swapping.can_swap(self._model):
+            swap = swapping.Swap()
+        plain = self._model, self._options, providers, provider_options
+        load_plain = functools.partial(ort.InferenceSession, *plain, enable_fallback=0)
+        self._unswapped = functools.cache(load_plain) if swap.functions else None
         register_ops(self._options, self._ops)
         self.regions = register_functions(self._options, self._functions, chosen, swap.idle)
-        if swap.has_float16:
+        if swap.has_ort_op:
             providers, provider_options = choice.with_cuda_option(
-                providers, provider_options, *swapping.WITHOUT_CUDNN
+                providers, provider_options, *swapping.KERNEL_CHOICE
             )
         load = super()._create_inference_session
         with swapping.swapped(self._model, swap) as model, self._loading(model):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxfuse import patterns
 from onnxfuse.custom_ops import cache
@@ -16,9 +18,11 @@ from onnxfuse.custom_ops.body import CUDA
 from onnxfuse.files import wire
 
 _MARK = b"onnxfuse.attention"
-WITHOUT_CUDNN = "sdpa_kernel", str(1 | 2 | 16)
-"""CUDA's option for flash, memory-efficient or plain attention. For float16 ONNX Runtime would
-rather use cuDNN's, which builds a plan for each new shape."""
+_NAMES_A_SWAPPED_NODE = re.compile(r"Name:'[^']*Attention[^']*swapped\d")
+KERNEL_CHOICE = "sdpa_kernel", str(1 | 2 | 16)
+"""CUDA's option for flash, memory-efficient or plain attention. Without it, ONNX Runtime gives
+float16 to cuDNN, which builds a plan for each new shape, and leaves float32 unfused below 256
+tokens."""
 
 
 class Swap(NamedTuple):
@@ -28,7 +32,8 @@ class Swap(NamedTuple):
     """The model's new functions and operator set imports, or nothing if they stay."""
     idle: tuple[str, ...] = ()
     """The regions inside the bodies that are replaced."""
-    has_float16: bool = False
+    has_ort_op: bool = False
+    """Whether any attention is then ONNX Runtime's op, as it may be in the file already."""
 
 
 def swap_for(functions: bytes, provider: str) -> Swap:
@@ -43,27 +48,44 @@ def swap_for(functions: bytes, provider: str) -> Swap:
 def _swap(functions: bytes) -> Swap:
     import onnx
 
-    from onnxfuse.custom_ops.functions import domain_for, is_fused_domain, metadata_of
+    from onnxfuse.custom_ops.functions import domain_for, is_fused_domain
     from onnxfuse.patterns.attention import swap_attention
-    from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
 
     model = onnx.load_from_string(functions)
     ours = [function for function in model.functions if is_fused_domain(function.domain)]
     if {function.domain for function in ours} != {domain_for(ours)}:
         return Swap()  # Somebody has edited a body, and means it.
-    idle, busy, changed = set[str](), set[str](), set[str]()
+    idle, busy, has_ort_op, is_changed = set[str](), set[str](), False, False
     for function in ours:
         called = {node.op_type for node in function.node if node.domain == function.domain}
         swapped = swap_attention(function)
         (busy if swapped is None else idle).update(called)
-        if swapped is not None and swapped.node != function.node:
+        if swapped is not None:
+            has_ort_op, is_changed = True, is_changed or swapped.node != function.node
             function.CopyFrom(swapped)
-            changed.add(Recipe.from_json(metadata_of(function)[ATTENTION_KEY]).dtype)
     if all(entry.domain != "com.microsoft" for entry in model.opset_import):
         model.opset_import.add(domain="com.microsoft", version=1)
-    if not changed:
-        return Swap()
-    return Swap(model.SerializeToString(), tuple(sorted(idle - busy)), "float16" in changed)
+    if not is_changed:
+        return Swap(has_ort_op=has_ort_op)
+    return Swap(model.SerializeToString(), tuple(sorted(idle - busy)), has_ort_op)
+
+
+def falls_back(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a way to run, so that inputs which ONNX Runtime's op refuses go to the standard body.
+
+    Its kernels take no batch above 65,535, and it does not broadcast.
+    """
+
+    @functools.wraps(method)
+    def run(session: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(session, *arguments, **keywords)
+        except Exception as error:  # ONNX Runtime's exceptions have no common base
+            if not (session._unswapped and _NAMES_A_SWAPPED_NODE.search(str(error))):
+                raise
+            return getattr(session._unswapped(), method.__name__)(*arguments, **keywords)
+
+    return run
 
 
 def can_swap(model: str | bytes) -> bool:
