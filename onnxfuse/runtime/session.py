@@ -126,7 +126,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         if swap.functions and not swapping.can_swap(self._model):
             swap = swapping.Swap()
         plain = self._model, self._options, providers, provider_options
-        load_plain = functools.partial(ort.InferenceSession, *plain, enable_fallback=0)
+        load_plain = functools.partial(ort.InferenceSession, *plain, **self._arguments.keywords)
         self._unswapped = functools.cache(load_plain) if swap.functions else None
         register_ops(self._options, self._ops)
         self.regions = register_functions(self._options, self._functions, chosen, swap.idle)
