@@ -107,15 +107,16 @@ def test_types_and_opsets(dtype, opset):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("fill", ["lowest", "never"])
+@pytest.mark.parametrize("fill", ["lowest", "never", "low"])
 def test_each_of_the_cuda_kernels_takes_the_mask(gpu, dtype, fill):
     """ONNX Runtime chooses among them by the type and the length."""
     middle = f"{SCORES} bias = Where(mask, zero, {fill})  m = Add(s, bias) {GUARDED}"
-    model = self_attention(", bool[B,1,1,S] mask", middle, dtype=dtype)
+    low = -1e10 if dtype == np.float32 else -1e4
+    model = self_attention(", bool[B,1,1,S] mask", middle, dtype=dtype, low=low)
     session = gpu.session(fused(model))
     for length in (16, 256, 1, 9, 19, 257):
         feeds = random_feeds(model, B=3, S=length)
-        feeds["mask"][..., 0] = True
+        feeds["mask"][0], feeds["mask"][..., -1] = False, True  # padded on the left
         assert_close(session.run(None, feeds), truth(model, feeds))
 
 
@@ -124,6 +125,15 @@ def test_each_of_the_cuda_kernels_takes_the_mask(gpu, dtype, fill):
 def test_empty_and_tiny_inputs(sizes, middle):
     model = self_attention(", float[B,1,1,S] mask", f"{middle} {SOFTMAX}")
     check(model, random_feeds(model, **sizes))
+
+
+@pytest.mark.parametrize("low", [-1e9, -1e13, -1e30, np.finfo(np.float32).min])
+def test_a_padded_row_prefers_the_keys_that_one_mask_alone_hides(low):
+    middle = f"{SCORES} a = Add(s, causal)  m = Add(a, mask) {SOFTMAX}"
+    model = self_attention(", float[S,S] causal, float[B,1,1,S] mask", middle)
+    causal, mask = np.triu(np.full((4, 4), low), 1), np.array([[[[low, low, 0, 0]]]])
+
+    check(model, {"x": normal(1, 4, 16), "causal": np.float32(causal), "mask": np.float32(mask)})
 
 
 def test_one_mask_may_serve_the_whole_batch():

@@ -79,7 +79,9 @@ def test_a_llama_layer_has_four_products_and_few_other_kernels(cuda):
 
     ran = cuda.check(model, fuse(model, ort_ops=True), B=2)
 
-    for_the_mask = Counter(["ReduceMax", "Less", "Less", "Max", "Where"])  # shared by all layers
+    for_the_mask = Counter(
+        ["ReduceMax", "Less", "Less", "Max", "Min", "Where"]
+    )  # shared by all layers
     kernels = Counter(op_type for op_type in ran if op_type not in ALIASES) - for_the_mask
     assert (kernels.pop("MatMul"), kernels["MultiHeadAttention"]) == (4, 1)
     assert kernels.total() <= 9, kernels

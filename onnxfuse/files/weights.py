@@ -14,6 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnxfuse.errors import ModelError
+from onnxfuse.files import wire
 from onnxfuse.patterns.editing import graphs_within
 
 _CHUNK_BYTES = 8 << 20
@@ -45,7 +46,7 @@ class WeightsFile:
             cause = "is missing" if isinstance(error, FileNotFoundError) else "cannot be read"
             raise ModelError(f"its weights file {location!r} {cause}") from error
         self.size = status.st_size
-        self._version = _version(status)
+        self._version = wire.version_of(status)
         self._held: int | None = None
         _live_files.add(self)
 
@@ -57,7 +58,7 @@ class WeightsFile:
                     chunk = os.pread(
                         file.fileno(), min(_CHUNK_BYTES, offset + length - start), start
                     )
-                    if _version(os.fstat(file.fileno())) != self._version:
+                    if wire.version_of(os.fstat(file.fileno())) != self._version:
                         raise ModelError(f"{self.path}: changed since its model was loaded")
                     yield chunk
         except OSError as error:
@@ -71,10 +72,6 @@ class WeightsFile:
         if self._held is None:
             self._held = os.open(self.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._held)
-
-
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def hold_open(path: Path) -> None:

@@ -24,6 +24,11 @@ def contents_of(model: str | os.PathLike[str] | bytes) -> Iterator[Buffer]:
         yield data
 
 
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    """What differs once a file has been written to, or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _varint(data: Buffer, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):

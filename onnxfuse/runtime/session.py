@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import warnings
 import weakref
@@ -15,7 +14,7 @@ import onnxruntime as ort
 
 from onnxfuse.errors import ProviderError
 from onnxfuse.files import wire
-from onnxfuse.runtime import pickling, replaying, swapping
+from onnxfuse.runtime import fallback, pickling, replaying, swapping
 from onnxfuse.runtime import providers as choice
 from onnxfuse.runtime.providers import CPU, CUDA, Providers
 from onnxfuse.runtime.registration import (
@@ -94,7 +93,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
         self._confirm(providers)
 
-    @swapping.falls_back
+    @fallback.falls_back
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As in ONNX Runtime. With `cuda_graphs`, a shape that recurs is replayed."""
         graphs = self.cuda_graphs
@@ -105,7 +104,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return graphs.run_with(self, output_names, input_feed, run_options)
 
     run_with_iobinding = replaying.ends_replay(ort.InferenceSession.run_with_iobinding)
-    run_with_ort_values = swapping.falls_back(
+    run_with_ort_values = fallback.falls_back(
         replaying.ends_replay(ort.InferenceSession.run_with_ort_values)
     )
     run_with_ortvaluevector = replaying.ends_replay(ort.InferenceSession.run_with_ortvaluevector)
@@ -125,12 +124,15 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         swap = swapping.swap_for(self._functions, target.provider) if target else swapping.Swap()
         if swap.functions and not swapping.can_swap(self._model):
             swap = swapping.Swap()
-        plain = self._model, self._options, providers, provider_options
-        load_plain = functools.partial(ort.InferenceSession, *plain, **self._arguments.keywords)
-        self._unswapped = functools.cache(load_plain) if swap.functions else None
+        given = dict(
+            self._arguments.keywords, providers=providers, provider_options=provider_options
+        )
+        self._unswapped = (
+            fallback.Unswapped(self._model, self._ops, **given) if swap.functions else None
+        )
         register_ops(self._options, self._ops)
         self.regions = register_functions(self._options, self._functions, chosen, swap.idle)
-        if swap.has_ort_op:
+        if swap.has_ort_op and not swapping.has_other_attention(self._model, self._functions):
             providers, provider_options = choice.with_cuda_option(
                 providers, provider_options, *swapping.KERNEL_CHOICE
             )

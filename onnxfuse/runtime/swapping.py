@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import marshal
 import os
-import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnxfuse import patterns
 from onnxfuse.custom_ops import cache
@@ -18,7 +16,7 @@ from onnxfuse.custom_ops.body import CUDA
 from onnxfuse.files import wire
 
 _MARK = b"onnxfuse.attention"
-_NAMES_A_SWAPPED_NODE = re.compile(r"Name:'[^']*Attention[^']*swapped\d")
+_HEADS_ATTRIBUTE = b"\n\x09num_heads"
 KERNEL_CHOICE = "sdpa_kernel", str(1 | 2 | 16)
 """CUDA's option for flash, memory-efficient or plain attention. Without it, ONNX Runtime gives
 float16 to cuDNN, which builds a plan for each new shape, and leaves float32 unfused below 256
@@ -70,22 +68,19 @@ def _swap(functions: bytes) -> Swap:
     return Swap(model.SerializeToString(), tuple(sorted(idle - busy)), has_ort_op)
 
 
-def falls_back(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a way to run, so that inputs which ONNX Runtime's op refuses go to the standard body.
+def has_other_attention(model: str | bytes, functions: bytes) -> bool:
+    """Whether a model came with attention ops of ONNX Runtime's, which `KERNEL_CHOICE` would reach.
 
-    Its kernels take no batch above 65,535, and it does not broadcast.
+    Their masks are not made safe for the fused kernels, and a beam search needs its own.
     """
-
-    @functools.wraps(method)
-    def run(session: Any, *arguments: Any, **keywords: Any) -> Any:
-        try:
-            return method(session, *arguments, **keywords)
-        except Exception as error:  # ONNX Runtime's exceptions have no common base
-            if not (session._unswapped and _NAMES_A_SWAPPED_NODE.search(str(error))):
-                raise
-            return getattr(session._unswapped(), method.__name__)(*arguments, **keywords)
-
-    return run
+    if b"com.microsoft" not in functions:
+        return False
+    with wire.contents_of(model) as data:
+        return any(
+            data.find(_HEADS_ATTRIBUTE, start, end) >= 0
+            and not (number == wire.FUNCTIONS and _MARK in data[start:end])
+            for number, start, end in wire.top_fields(data)
+        )
 
 
 def can_swap(model: str | bytes) -> bool:

@@ -14,8 +14,8 @@ from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Operand, Recipe
 
 # The fused CUDA kernels multiply the masked scores by log2(e), which overflows at the lowest
 # float32, and a run of minus infinity can give NaN. So a mask is raised to the first of these
-# numbers and its minus infinity to the second. As powers of two they stay exact in that product,
-# and in float32 they still swallow the scores, as the lowest number does.
+# numbers, or to the second where its row holds a higher value. In float32 they still swallow the
+# scores, as the lowest number does.
 _FLOORS = {"float32": (-(2.0**40), -(2.0**41)), "float16": (-(2.0**15), -65504.0)}
 _SWALLOWS = -1e30  # Adding a float32 below this to a score is the same as replacing the score.
 
@@ -148,10 +148,14 @@ class _Body:
             query = self.broadcast(query, "bse", key)
         if recipe.key.broadcast:
             key, value = self.broadcast(key, layout, query), self.broadcast(value, layout, query)
-        inputs = [query, key, value]
+        if not recipe.square:
+            # With no keys the fused kernel would divide by zero. A -1 fails on an empty tensor.
+            value = self.op("Reshape", value, self.integers(*[0] * (len(layout) - 1), -1))
+        inputs, top = [query, key, value], ""
         if recipe.steps:
             mask = self.expand(self.mask(), query, key, layout.index("s"))
-            inputs += ["", "", self.floor(mask)]
+            top = "" if recipe.finite else self.along("ReduceMax", mask, 3, input_since=18)
+            inputs += ["", "", self.floor(mask, top)]
         result = self.op(
             "MultiHeadAttention",
             *inputs,
@@ -161,7 +165,7 @@ class _Body:
         )
         layout = "bse"
         if not recipe.finite:
-            result, layout = self.answer_empty_rows(result, mask)
+            result, layout = self.answer_empty_rows(result, top)
         self.arrange(result, layout, recipe.output, recipe.heads, recipe.value_depth)
 
     def mask(self) -> str:
@@ -208,22 +212,21 @@ class _Body:
             lengths = [self.length(query, 1), self.length(key, key_axis)]
         return self.op("Expand", mask, self.op("Concat", self.integers(1, 1), *lengths, axis=0))
 
-    def floor(self, mask: str) -> str:
+    def floor(self, mask: str, top: str) -> str:
+        """`top` holds the highest value of each row, unless the mask is finite."""
         if self.recipe.finite and self.recipe.dtype == "float16":
             return mask
         floor, below = _FLOORS[self.recipe.dtype]
         raised = self.op("Max", mask, self.number(floor))
         if self.recipe.finite:
             return raised
-        return self.op("Where", self.is_minus_infinity(mask), self.number(below), raised)
+        is_lower = self.op("Less", mask, self.op("Min", top, self.number(floor)))
+        return self.op("Where", is_lower, self.number(below), raised)
 
-    def is_minus_infinity(self, value: str) -> str:
-        return self.op("Less", value, self.number(float(np.finfo(self.recipe.dtype).min)))
-
-    def answer_empty_rows(self, result: str, mask: str) -> tuple[str, str]:
+    def answer_empty_rows(self, result: str, top: str) -> tuple[str, str]:
         """Gives a row whose mask is all minus infinity the original's NaN, or zeros."""
         recipe = self.recipe
-        empty = self.is_minus_infinity(self.along("ReduceMax", mask, 3, input_since=18))
+        empty = self.op("Less", top, self.number(float(np.finfo(recipe.dtype).min)))
         if recipe.rank == 4 and recipe.mask[-3:-2] not in ("", "1"):
             layout, empty = "bshd", self.op("Transpose", empty, perm=[0, 2, 1, 3])
         else:
