@@ -18,5 +18,5 @@ setup(
         Extension("onnxfuse.custom_ops._entry", ["custom_ops/entry.c"], py_limited_api=True)
     ],
     # The stub uses nothing of Python, so one wheel serves every supported version.
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp314"}},
 )

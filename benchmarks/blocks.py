@@ -1,7 +1,5 @@
 """Small graphs that should each become one kernel, at the sizes that the benchmarks time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 

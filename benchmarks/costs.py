@@ -4,8 +4,6 @@ The second table fuses one op alone, through a pattern, and times it beside ONNX
 op whose ratio is clearly above 1 at both sizes has it as its `slowness`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -3,8 +3,6 @@
 Models are as `models.py` takes them; `export_models.py` makes some.
 """
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from pathlib import Path

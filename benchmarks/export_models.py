@@ -3,8 +3,6 @@
 Needs torch, transformers and onnxscript. The weights are random, which does not change the speed.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from pathlib import Path

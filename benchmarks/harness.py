@@ -1,7 +1,5 @@
 """What the benchmarks share: sessions that are set up alike, copy bandwidth, and tables."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Callable, Sequence

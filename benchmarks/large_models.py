@@ -4,8 +4,6 @@ A time is that of the whole process, with a cold and then a warm kernel cache. T
 11 GB of disk.
 """
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import subprocess

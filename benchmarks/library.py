@@ -3,8 +3,6 @@
 python benchmarks/library.py [MODEL ...]
 """
 
-from __future__ import annotations
-
 import shutil
 import statistics
 import tempfile

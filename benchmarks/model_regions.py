@@ -4,8 +4,6 @@ Shapes are the plausible ones that planning used. Times include the start of a r
 the CPU, so the ratios of tiny regions lie near 1.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path

@@ -6,8 +6,6 @@ in the same interleaved run; "error" is the largest difference from its output, 
 largest value.
 """
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Times a stream of shapes that never repeat, through the ordinary `run`."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any

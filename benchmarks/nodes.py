@@ -4,8 +4,6 @@ A region counts as one node, and an attention as the nodes in it. "Products" are
 MatMul. "Other kernels" are what CUDA launches besides, with ONNX Runtime's op for attention.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import tempfile
 from pathlib import Path

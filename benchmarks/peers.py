@@ -1,7 +1,5 @@
 """The other ways in which a user of ONNX Runtime can speed a model up."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from pathlib import Path

@@ -4,8 +4,6 @@ Each row is a chain of products, alternately by a matrix and by one of the trans
 weights either come from memory or fit the last-level cache.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 import onnxruntime as ort

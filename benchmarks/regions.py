@@ -5,8 +5,6 @@ cost of starting a run is spread out. Times are for one block. The copy moves as
 the block's inputs and outputs hold.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

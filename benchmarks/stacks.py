@@ -1,7 +1,5 @@
 """Models of any size, made by repeating a layer. Each layer has weights of its own."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from pathlib import Path

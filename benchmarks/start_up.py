@@ -4,8 +4,6 @@ A load counts from after `import onnxruntime`, so onnxfuse's own imports are par
 is the best of three.
 """
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

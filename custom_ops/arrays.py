@@ -1,11 +1,9 @@
 """Runs a body's kernel on NumPy or CuPy arrays, without a model."""
 
-from __future__ import annotations
-
 import array
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from onnxfuse.custom_ops.body import Body
 from onnxfuse.custom_ops.host import arrays
@@ -16,7 +14,7 @@ from onnxfuse.custom_ops.native.data import pack
 from onnxfuse.custom_ops.native.translate import symbol_of
 from onnxfuse.custom_ops.target import Target
 
-Launch: TypeAlias = Callable[[Sequence[int], int, int], None]
+type Launch = Callable[[Sequence[int], int, int], None]
 """Takes each operand's address, a GPU's ordinal and a stream."""
 _Run = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
 

@@ -1,10 +1,8 @@
 """A region's computation as plain data, which is also its identity."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnxfuse.custom_ops.dtypes import DType
 
@@ -41,7 +39,7 @@ class Literal:
     items: tuple[float | int, ...]
 
 
-Attribute: TypeAlias = "int | float | str | tuple[int, ...] | tuple[float, ...] | Literal"
+type Attribute = int | float | str | tuple[int, ...] | tuple[float, ...] | Literal
 
 
 class Call(NamedTuple):

@@ -1,7 +1,5 @@
 """Hands compiled ops to ONNX Runtime, which takes them only from a library's path."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib.util

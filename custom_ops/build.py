@@ -1,7 +1,5 @@
 """From a model's functions to compiled libraries, by way of the cache."""
 
-from __future__ import annotations
-
 import functools
 import marshal
 from dataclasses import astuple, dataclass

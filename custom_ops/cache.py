@@ -1,7 +1,5 @@
 """Keeps compiled code in the user's cache folder. Any trouble with the folder only costs time."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """The element types that kernels handle."""
 
-from __future__ import annotations
-
 import enum
 
 

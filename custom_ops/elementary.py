@@ -6,12 +6,9 @@ reweighted least squares on 300 Chebyshev nodes, against 60-digit values, roundi
 at a time and refitting the rest. The comment on each gives the function, the range and that error.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxfuse.custom_ops.body import CPU, CUDA
 from onnxfuse.custom_ops.dtypes import DType
@@ -367,7 +364,7 @@ def _quotient(a: Expr | float, b: Expr) -> Expr:
     return function("fast_divide", a, b)
 
 
-_Formulas: TypeAlias = Mapping[str, Callable[..., Expr]]
+type _Formulas = Mapping[str, Callable[..., Expr]]
 
 _EVERYWHERE: _Formulas = {
     "softplus": _softplus,

@@ -12,19 +12,16 @@ types: only `cast` makes or reads them. A back end is a table of the primitives 
     functions    the C library's: exp, log, tanh, erf, sin, pow, ...; see `function`
 """
 
-from __future__ import annotations
-
 import ctypes
 import struct
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxfuse.custom_ops.dtypes import FLOATS, INTEGERS, SIGNED, DType
 
-Number: TypeAlias = "Expr | float | int | bool"
+type Number = Expr | float | int | bool
 
 
 @dataclass(frozen=True, eq=False)

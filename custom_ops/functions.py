@@ -1,7 +1,5 @@
 """The file format: a region as a model-local function, whose body is the original ops."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The kernel IR: what a back end computes for each element, with no shapes left in it."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

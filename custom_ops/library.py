@@ -1,7 +1,5 @@
 """Compiles regions to a library of custom ops: a block of data, and the code it points to."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,11 +1,9 @@
 """Lowers a region's body to a kernel, and to the index arithmetic that feeds it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 from onnxfuse.custom_ops import tensors
 from onnxfuse.custom_ops.body import Body, Operand, Role, UnsupportedError
@@ -38,8 +36,7 @@ MAX_PORTS = 48
 MAX_EVALUATIONS = 1024
 """A value that is read through several views is evaluated once for each."""
 
-Key = TypeVar("Key")
-Site: TypeAlias = Expr
+type Site = Expr
 """A position in some tensor. Its operand, if any, is its parent; its detail is (frame, shape)."""
 SPACE: Shape = make("space", DType.int64)
 
@@ -206,7 +203,7 @@ def _locate(frame: Frame, shape: Shape) -> Site:
     return _site(frame.site, frame.shape, shape)
 
 
-def _number(item: Key, numbers: dict[Key, int]) -> int:
+def _number[Key](item: Key, numbers: dict[Key, int]) -> int:
     return numbers.setdefault(item, len(numbers))
 
 

@@ -1,7 +1,5 @@
 """Asks ONNX Runtime about a node that it is loading."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Compiles a region's body to a `Program`: tables for the host function, and kernels."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
@@ -141,7 +139,9 @@ def _tables(lowered: Lowered) -> Program:
         **counted("site", [step(site) for site in in_order(users)]),
         ports=loads + stores,
         load_count=len(loads),
-        **counted("store", list(map(outlet, destinations, kernel.results, kernel.per_row))),
+        **counted(
+            "store", list(map(outlet, destinations, kernel.results, kernel.per_row, strict=False))
+        ),
         **counted("sum", [numbers[shape] for shape in lowered.sums]),
         reduction_count=len(kernel.reductions),
         stage_count=0 if lowered.is_product else len(kernel.stages(keep=False, reload=True)),

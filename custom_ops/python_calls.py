@@ -1,18 +1,15 @@
 """Calls a Python op on views of ONNX Runtime's tensors."""
 
-from __future__ import annotations
-
 import array
 import ctypes
 import functools
 import gc
-import inspect
 import math
 import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +17,7 @@ from onnxfuse.custom_ops.host import callouts
 from onnxfuse.custom_ops.host.tables import NONE
 from onnxfuse.custom_ops.native import machine
 from onnxfuse.custom_ops.native.translate import symbol_of
+from onnxfuse.custom_ops.parameters import parameters_of
 from onnxfuse.custom_ops.python_ops import NUMPY_TYPES, PythonOp, signature_of
 
 _Word = ctypes.c_int64
@@ -29,7 +27,7 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, _Word, _Word, ctypes.c_int)(
 _READ, _WRITE = 0x100, 0x200
 _Allocate = ctypes.PYFUNCTYPE(_Word, _Word, _Word, ctypes.c_char_p, _Word)
 
-Loans: TypeAlias = list[weakref.ref[Any]]
+type Loans = list[weakref.ref[Any]]
 """For each view of one call, something that lives as long as any array over its memory."""
 
 
@@ -135,7 +133,7 @@ class Kernel:
             if is_required and name not in attributes:
                 raise MisuseError(f"it lacks the attribute {name!r}")
         self._takes_out = signature.takes_out
-        parameters = inspect.signature(function).parameters
+        parameters = parameters_of(function)
         known = {
             name: attributes.get(name, parameters[name].default) for name in signature.attributes
         }

@@ -1,7 +1,5 @@
 """Registers Python ops, and gives each node that ONNX Runtime loads its function and attributes."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,15 +1,12 @@
 """A Python function as an op: what its signature and its declarations say."""
 
-from __future__ import annotations
-
 import functools
-import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any, SupportsIndex, TypeAlias, TypeVar
+from typing import Any, SupportsIndex
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names below)
 import numpy as np
@@ -17,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from onnxfuse.custom_ops.body import CPU, CUDA
 from onnxfuse.custom_ops.dtypes import DType
+from onnxfuse.custom_ops.parameters import parameters_of
 
 _FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 NUMPY_TYPES = {dtype.value: np.dtype(dtype.name) for dtype in DType}
@@ -26,8 +24,7 @@ OUT = "out"
 # ONNX Runtime is given one overload for each combination of these inputs' types.
 _MOST_TYPING_INPUTS = 2
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Shape: TypeAlias = str | Callable[..., Sequence[int]]
+type Shape = str | Callable[..., Sequence[int]]
 """The name of the input whose shape an output has, or a function of the inputs that gives it."""
 
 
@@ -46,7 +43,7 @@ class Signature:
 
 def signature_of(function: Callable[..., Any]) -> Signature:
     """Positional parameters are inputs. Those after `*` are attributes, except for `out`."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = parameters_of(function).values()
     inputs = [p for p in parameters if p.kind <= Parameter.VAR_POSITIONAL]
     keywords = {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY}
     for parameter in parameters:
@@ -108,7 +105,7 @@ class PythonOp:
         for provider in [providers] if isinstance(providers, str) else providers:
             self.on(provider)(function)
 
-    def on(self, provider: str) -> Callable[[Function], Function]:
+    def on[Function: Callable[..., Any]](self, provider: str) -> Callable[[Function], Function]:
         """A decorator that gives the op a function of its own for "cpu" or "cuda"."""
         if provider not in (CPU, CUDA):
             raise ValueError(f"unknown provider {provider!r}; choose cpu or cuda")

@@ -1,7 +1,5 @@
 """A model's builds as a custom-op library that needs no Python."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

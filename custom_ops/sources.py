@@ -1,7 +1,5 @@
 """A region's generated code, for people to read."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.body import Body, UnsupportedError
 from onnxfuse.custom_ops.cpu.products import product_sources
 from onnxfuse.custom_ops.cpu.source import cpu_source

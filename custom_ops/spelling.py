@@ -1,7 +1,5 @@
 """The inverse of the op table: a user's formula, written out as standard ONNX ops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

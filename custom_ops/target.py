@@ -1,7 +1,5 @@
 """What a model's regions are compiled for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from onnxfuse.custom_ops.body import CPU, CUDA

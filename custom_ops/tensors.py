@@ -1,12 +1,9 @@
 """Tensors that are only described: each is a function of its index, with a rule for its shape."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxfuse.custom_ops import expr
 from onnxfuse.custom_ops.body import Literal, Role, UnsupportedError
@@ -14,7 +11,7 @@ from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.expr import Expr
 from onnxfuse.custom_ops.host.tables import RuleKind
 
-Shape: TypeAlias = Expr
+type Shape = Expr
 """A list of integers that is known at run time, as an expression of `RuleKind`s."""
 ABSENT: Shape = expr.make("absent", DType.int64)
 

@@ -1,17 +1,14 @@
 """Bodies written as nested calls, for kernels that come from no model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from onnxfuse.custom_ops.body import Attribute, Body, Call, Literal, Operand
 from onnxfuse.custom_ops.dtypes import DType
 
 OPSET = 29
 
-Argument: TypeAlias = "Term | Literal | float"
+type Argument = Term | Literal | float
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """Reads a region's body through the op table, as described tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tries the installation. Nothing heavy is imported up here, since any of it may be broken."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import re
 from collections.abc import Iterator

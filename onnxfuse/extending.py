@@ -1,7 +1,5 @@
 """Users' own ops, formulas and patterns, and the notations in which they are written."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Loads the ops, formulas and patterns in the Python files that a user names."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.util
 import sys

@@ -6,17 +6,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from operator import length_hint
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-T = TypeVar("T")
 
 QUIET_SECONDS = 1.0
 
 _enabled: ContextVar[bool] = ContextVar("enabled", default=False)
-_display: "ContextVar[Progress | None]" = ContextVar("display", default=None)
+_display: ContextVar[Progress | None] = ContextVar("display", default=None)
 
 
 @contextlib.contextmanager
@@ -43,7 +42,7 @@ def stage(description: str) -> Iterator[None]:
             display.remove_task(task)
 
 
-def track(items: Iterable[T], description: str) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str) -> Iterator[T]:
     """Yield `items` while a bar shows how many are done."""
     with _showing() as display:
         if display is None:
@@ -57,7 +56,7 @@ def track(items: Iterable[T], description: str) -> Iterator[T]:
 
 
 @contextlib.contextmanager
-def _showing() -> "Iterator[Progress | None]":
+def _showing() -> Iterator[Progress | None]:
     """The one display. The outermost stage owns it, so it is gone before results are printed."""
     if not _enabled.get() or _display.get() is not None:
         yield _display.get()

@@ -31,7 +31,8 @@ def _text_table(table: Table) -> str:
     rows = [list(map(printable, row)) for row in table]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = (
-        "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
+        "  ".join([name.ljust(first), *map(str.rjust, cells, others, strict=True)])
+        for name, *cells in rows
     )
     return "".join(f"\n  {line}" for line in lines) + "\n"
 

@@ -1,7 +1,5 @@
 """Moves a bias out of its Conv, ConvTranspose or Gemm, so that the region after it can add it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The built-in patterns. They name regions, and mark the coefficients that belong in a kernel."""
 
-from __future__ import annotations
-
 import math
 
 from onnxfuse.patterns.matcher import (

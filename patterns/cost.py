@@ -6,8 +6,6 @@ optimizes, so a model fuses alike everywhere. `benchmarks/costs.py` measures tho
 the slowness of activations: they are from an AMD EPYC and an NVIDIA H200. The rest are estimates.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Edits of one graph that keep names unique, outputs in place and the facts true."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence

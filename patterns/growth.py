@@ -6,8 +6,6 @@ and other nodes keep their order. The rule also holds against each member's own 
 any group dissolve later without disturbing the rest.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whether some steps may share a kernel. Whether they should is `cost`'s question."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Sequence

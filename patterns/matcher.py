@@ -4,18 +4,17 @@ A pattern gives only a shape. Whether a match is legal, and whether it pays, is 
 in the same way for all. The matcher tries both operand orders of commutative ops.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 import onnx_ir as ir
 
+from onnxfuse.custom_ops.parameters import parameters_of
 from onnxfuse.patterns.facts import Facts
 
 COMMUTATIVE = frozenset(
@@ -53,7 +52,7 @@ class Pattern:
         return Op("Div")(other, self)
 
 
-Operand: TypeAlias = "Pattern | float"
+type Operand = Pattern | float
 """A number stands for a one-element constant of about that value."""
 
 
@@ -149,7 +148,7 @@ def pattern(
         raise ValueError(f"a pattern's name is made of letters and digits, unlike {name!r}")
 
     def declare(function: Callable[..., Pattern]) -> NamedPattern:
-        holes = tuple(inspect.signature(function).parameters)
+        holes = tuple(parameters_of(function))
         root = function(*map(Hole, holes))
         if not _root_types(root):
             raise ValueError(f"the pattern {name} must end in an op")
@@ -195,7 +194,7 @@ def find_matches(
     return matches
 
 
-_Found: TypeAlias = "tuple[object, Any, _Found] | None"
+type _Found = tuple[object, Any, _Found] | None
 """A linked list of what parts of a pattern stand for, which is cheap to extend and to abandon."""
 
 

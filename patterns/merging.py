@@ -4,8 +4,6 @@ That saves launches, and pays where the region after them takes the Split in: af
 query, key and value, and after the two halves of a gated unit.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Readable names for regions, such as BiasActivationAdd or AddRMSNorm."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import onnx

@@ -4,8 +4,6 @@ CUDA gains from more than the CPU does, so its regions are chosen first. The CPU
 inside each of them, and among the nodes that are left.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections import defaultdict

@@ -4,8 +4,6 @@ Ours gains by fetching weights from memory early. From the cache, ONNX Runtime's
 at load, come faster. `benchmarks/products.py` times both, for few rows and for many.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Container
 

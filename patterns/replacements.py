@@ -1,7 +1,5 @@
 """Patterns whose matches become a call of the user's own op."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

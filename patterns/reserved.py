@@ -1,9 +1,6 @@
 """The nodes that stay, because ONNX Runtime fuses them better or somebody looks for them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -13,8 +10,8 @@ from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.matcher import Match
 from onnxfuse.patterns.steps import Kind, Step
 
-Steps: TypeAlias = Mapping[ir.Node, Step]
-Reasons: TypeAlias = Iterator[tuple[ir.Node, str]]
+type Steps = Mapping[ir.Node, Step]
+type Reasons = Iterator[tuple[ir.Node, str]]
 
 _CONV_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "Clip", "HardSigmoid")
 _QLINEAR_OPS = ("Add", "Mul", "Sigmoid", "LeakyRelu")

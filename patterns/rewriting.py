@@ -1,7 +1,5 @@
 """Replaces each planned region by a node, and adds one function for each distinct body."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter

@@ -4,8 +4,6 @@ The host function then reads the dimensions itself. It may read them from a regi
 or from the graph's. Any other tensor would have to be kept in memory for its shape alone.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING

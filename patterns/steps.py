@@ -1,12 +1,10 @@
 """What a kernel makes of one node, and of several together."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -19,9 +17,9 @@ from onnxfuse.custom_ops.lowering import lower
 from onnxfuse.custom_ops.tensors import trailing_axes
 from onnxfuse.patterns.facts import Facts
 
-Reading: TypeAlias = Operand | Literal
+type Reading = Operand | Literal
 """How a node takes one input: from outside the region, or as a constant in its body."""
-Source: TypeAlias = tuple[ir.Value, Operand]
+type Source = tuple[ir.Value, Operand]
 """An input of a region."""
 
 MOST_REDUCED_AXES = 4

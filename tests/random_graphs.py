@@ -42,7 +42,7 @@ def fixed(size):
 
 
 def each(function, *dims):
-    return tuple(map(function, *dims))
+    return tuple(map(function, *dims, strict=False))
 
 
 def product(dims):

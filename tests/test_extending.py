@@ -313,3 +313,27 @@ def test_a_broken_plugin_is_one_line(tmp_path, text, message):
 
     with pytest.raises(onnxfuse.InputError, match=f"mine.py.*{message}"):
         plugins.load([tmp_path / "mine.py"])
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(cpu):
+    @onnxfuse.pattern("Doubled")
+    def doubled(x: absent.Hole) -> absent.Pattern:  # noqa: F821
+        return Op("Add")(x, x)
+
+    @onnxfuse.formula("my", "Halved")
+    def halved(x: absent.Expr, *, by: absent.Number = 2.0):  # noqa: F821
+        return x / by
+
+    @onnxfuse.custom_op("my", "Negated")
+    def negated(x: absent.Array, *, sign: absent.Number = -1.0):  # noqa: F821
+        return x * sign
+
+    text = """g (float[N] x) => (float[N] y) {
+        a = Add(x, x)  b = my.Halved(a)  c = Relu(b)  y = my.Negated(c)
+    }"""
+    model, x = parse(text, domains=["my"]), normal(9)
+    fused = onnxfuse.optimize(model, patterns=[doubled], custom_ops=[halved, negated])
+    session = cpu.session(fused, custom_ops=[negated])
+
+    assert session.regions
+    assert_close(session.run(None, {"x": x}), [-np.maximum(x, 0)])

@@ -87,7 +87,7 @@ def test_a_new_shape_calls_no_python(runner, fused):
     native = session._sess.run
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
-        outputs = list(map(native, [["y"]] * 4, feeds, [None] * 4))
+        outputs = list(map(native, [["y"]] * 4, feeds, [None] * 4, strict=True))
     finally:
         sys.setprofile(None)
 

@@ -1,7 +1,5 @@
 """The primitives, as LLVM instructions on vectors."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable
 

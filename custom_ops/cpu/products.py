@@ -1,7 +1,5 @@
 """Writes the LLVM functions that `host.products` calls."""
 
-from __future__ import annotations
-
 import functools
 
 from onnxfuse.custom_ops.cpu.primitives import Vectors

@@ -1,7 +1,5 @@
 """Writes a kernel as an LLVM function that `host.tiles` calls for each tile."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The GPUs that kernels are compiled for, and the compiler."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import sys

@@ -1,7 +1,5 @@
 """The primitives, as CUDA C++."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

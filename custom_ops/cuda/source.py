@@ -1,7 +1,5 @@
 """Writes a kernel as CUDA C++ that `host.launches` starts. `prelude.cuh` holds the fixed part."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator

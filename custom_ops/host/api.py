@@ -1,7 +1,5 @@
 """The parts of ONNX Runtime's C interface that the host function uses."""
 
-from __future__ import annotations
-
 import enum
 
 from onnxfuse.custom_ops.host.launches import Driver

@@ -1,7 +1,5 @@
 """Runs a region on arrays that are not ONNX Runtime's."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host import launches, tiles
 from onnxfuse.custom_ops.host.boxes import execute
 from onnxfuse.custom_ops.host.shapes import LARGEST_SIZE, work_out

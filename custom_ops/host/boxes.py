@@ -6,8 +6,6 @@ cut short, leaving the rest for another box. So any chain of views works at any 
 usual ones become a single box with as few loops as possible.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.ports import box_at, box_size, ports_of
 from onnxfuse.custom_ops.host.shapes import fail, product
 from onnxfuse.custom_ops.host.tables import (

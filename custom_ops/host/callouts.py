@@ -1,7 +1,5 @@
 """An op that is a Python function: gathers a call's tensors, and enters Python once with them."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.api import FAIL, Api, CustomOp
 from onnxfuse.custom_ops.host.ort import read_tensor
 from onnxfuse.custom_ops.host.tables import NONE, Tensor

@@ -1,7 +1,5 @@
 """Copies a plane of elements between any two layouts, on the CPU."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.native.language import libc, move, transpose, unweave, weave
 
 LONG_COPY = 6

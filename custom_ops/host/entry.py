@@ -3,8 +3,6 @@
 This module is compiled for the oldest processors of an architecture, whatever the kernels need.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host import ort, system
 from onnxfuse.custom_ops.host.api import API_VERSION, FAIL, INVALID_ARGUMENT, Api, Library
 from onnxfuse.custom_ops.native.language import Address, Struct, call, int32, libc, local, view

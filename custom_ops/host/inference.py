@@ -4,8 +4,6 @@ Its later fusions and its reuse of memory depend on them. A dimension that is no
 negative here: UNKNOWN, or below that the number of a name.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host import shapes
 from onnxfuse.custom_ops.host.api import Api, CustomOp
 from onnxfuse.custom_ops.host.items import compute_items

@@ -1,7 +1,5 @@
 """The rules that make a shape operand, such as a Reshape's target, out of dimensions."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.tables import MAX_RANK, Layout, Rule, RuleKind, Run
 
 

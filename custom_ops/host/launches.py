@@ -1,7 +1,5 @@
 """Runs boxes on a GPU, through the CUDA driver."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.ports import (
     box_at,
     is_per_row,

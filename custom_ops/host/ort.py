@@ -1,7 +1,5 @@
 """A region as a custom op: registration, and the callbacks that ONNX Runtime makes."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host import launches, plans, products, tiles
 from onnxfuse.custom_ops.host.api import API_VERSION, FAIL, INVALID_ARGUMENT, Api, CustomOp, Library
 from onnxfuse.custom_ops.host.shapes import LARGEST_SIZE, fail

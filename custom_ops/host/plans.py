@@ -3,8 +3,6 @@
 A run takes a plan out of its slot and puts it back when done, so no two threads ever share one.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.boxes import execute
 from onnxfuse.custom_ops.host.ports import box_at, box_size, ports_of
 from onnxfuse.custom_ops.host.shapes import apply, fail, work_out

@@ -1,7 +1,5 @@
 """Reads a finished box: where its ports are, and how they move along its loops."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.tables import NONE, Box, Program, Strided
 from onnxfuse.custom_ops.native.language import size_of, view
 

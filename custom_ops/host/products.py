@@ -7,8 +7,6 @@ The weights' rows are cut into chunks, by their number alone. Each chunk is summ
 then the chunks are, so a result depends neither on the batch nor on the threads.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.shapes import fail
 from onnxfuse.custom_ops.host.tables import STRIP, Product, Run
 from onnxfuse.custom_ops.host.tiles import MOST_TASKS, Pool

@@ -1,7 +1,5 @@
 """Works out a run's shapes by the region's rules. Nothing about them is trusted until checked."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.items import compute_items
 from onnxfuse.custom_ops.host.tables import (
     MAX_RANK,

@@ -1,7 +1,5 @@
 """The operating system's loader of shared libraries."""
 
-from __future__ import annotations
-
 import sys
 
 from onnxfuse.custom_ops.native.language import Address, int32, libc, local

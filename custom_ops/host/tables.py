@@ -1,7 +1,5 @@
 """The data that describes a region to the host function, and a box of work to a kernel."""
 
-from __future__ import annotations
-
 import enum
 
 from onnxfuse.custom_ops.native.language import Address, Struct, filled_at_run_time, inline

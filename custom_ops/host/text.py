@@ -1,7 +1,5 @@
 """Builds error messages."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.native.language import Struct, inline, peek, poke, view
 
 TEXT_WORDS = 256

@@ -4,8 +4,6 @@ A kernel takes rows in which each port is either contiguous or one repeated elem
 neither is staged: copied through a buffer that stays in the cache.
 """
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.host.copies import copy_plane
 from onnxfuse.custom_ops.host.ports import (
     box_at,

@@ -1,7 +1,5 @@
 """Writes the body of one LLVM function, as text."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Lays out structs made in Python as one block of memory for native code."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any

@@ -4,8 +4,6 @@ Run as a module, this is such a process. It only fills the cache, so if it fails
 is lost.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

@@ -13,17 +13,14 @@ Besides the functions below there are `min`, `max` and `abs`, other native funct
 module's integer constants. A function's name, uncalled, is its address.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import typing
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
-T = TypeVar("T")
 WORD = 8
 
-Address: TypeAlias = Any
+Address = Any
 """A pointer to code, or to memory whose layout is somebody else's."""
 
 
@@ -82,12 +79,12 @@ def size_of(kind: Any) -> int:
     return sum(field.size for field in fields(kind).values()) if is_struct(kind) else WORD
 
 
-def local(kind: type[T], count: int) -> list[T]:
+def local[T](kind: type[T], count: int) -> list[T]:
     """Uninitialised items that last until the function returns. Not for use inside a loop."""
     raise NotImplementedError
 
 
-def view(kind: type[T], pointer: object) -> T:
+def view[T](kind: type[T], pointer: object) -> T:
     """The same word, as another kind."""
     raise NotImplementedError
 

@@ -1,7 +1,5 @@
 """Links object files into a shared library, through a C compiler."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 import tempfile

@@ -1,13 +1,11 @@
 """Turns LLVM assembly into object code, and loads object code into this process."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
 import threading
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -15,7 +13,7 @@ import llvmlite.binding as llvm
 from onnxfuse.custom_ops import cache
 from onnxfuse.custom_ops.native.data import Block
 
-Objects: TypeAlias = dict[tuple[str, ...], bytes]
+type Objects = dict[tuple[str, ...], bytes]
 """Object files, each under the symbols that it defines."""
 
 EFFORT = 2

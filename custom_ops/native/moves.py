@@ -1,7 +1,5 @@
 """Writes the functions of `language` that copy elements from one layout to another."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 

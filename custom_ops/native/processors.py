@@ -1,7 +1,5 @@
 """The kinds of processor that a shared library can be built for, and how it tells them apart."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnxfuse.custom_ops.native.assembly import Assembly

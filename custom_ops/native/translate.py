@@ -1,7 +1,5 @@
 """Translates native Python (see `language`) to LLVM assembly."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import functools

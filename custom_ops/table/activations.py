@@ -1,7 +1,5 @@
 """Activations. Each keeps or drops NaN and Inf where ONNX Runtime's CPU kernel does."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Arithmetic, rounding and the elementary functions."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Changes of type: casts, and linear quantisation."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from onnxfuse.custom_ops.body import UnsupportedError

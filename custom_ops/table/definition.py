@@ -1,22 +1,18 @@
 """How an ONNX op is declared."""
 
-from __future__ import annotations
-
 import ctypes
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxfuse.custom_ops.body import UnsupportedError
 from onnxfuse.custom_ops.dtypes import FLOATS, DType
 from onnxfuse.custom_ops.expr import Expr
+from onnxfuse.custom_ops.parameters import parameters_of
 
 MICROSOFT = "com.microsoft"
 """The domain of ONNX Runtime's own ops."""
-
-Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -52,13 +48,13 @@ class Op:
     @cached_property
     def keywords(self) -> frozenset[str]:
         """The names of the formula's keyword parameters."""
-        parameters = inspect.signature(self.formula).parameters.values()
+        parameters = parameters_of(self.formula).values()
         return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
     @cached_property
     def float_defaults(self) -> dict[str, float]:
         """ONNX holds a float attribute in 32 bits, and so its default, which shows in float64."""
-        parameters = inspect.signature(self.formula).parameters.values()
+        parameters = parameters_of(self.formula).values()
         floats = (p for p in parameters if p.kind is p.KEYWORD_ONLY and type(p.default) is float)
         return {p.name: ctypes.c_float(p.default).value for p in floats}
 
@@ -94,7 +90,7 @@ DIMENSIONS: dict[tuple[str, str], Op] = {}
 """What some ops mean on lists of dimensions. No region grows over these."""
 
 
-def op(
+def op[Formula: Callable[..., Any]](
     name: str, table: dict[tuple[str, str], Op] = ELEMENTWISE, **details: Any
 ) -> Callable[[Formula], Formula]:
     """Declares the decorated formula as the meaning of an op. See `Op`."""

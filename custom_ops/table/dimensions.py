@@ -1,7 +1,5 @@
 """Shape arithmetic. The host function does it, on dimensions that it reads from the inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 

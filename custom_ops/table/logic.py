@@ -1,7 +1,5 @@
 """Comparisons, selection, and operations on bools and bits."""
 
-from __future__ import annotations
-
 import math
 
 from onnxfuse.custom_ops.body import UnsupportedError

@@ -1,7 +1,5 @@
 """The matrix product. It is a region by itself, with kernels of its own."""
 
-from __future__ import annotations
-
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.host.tables import RuleKind
 from onnxfuse.custom_ops.table.definition import PRODUCTS, op

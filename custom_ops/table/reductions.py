@@ -1,7 +1,5 @@
 """The ops that reduce trailing axes. The host function checks that the axes are trailing."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The ops that only move elements. In a kernel they are index arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

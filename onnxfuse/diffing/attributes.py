@@ -1,7 +1,5 @@
 """A node's attributes in a form that is equal whenever their meaning is."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -44,7 +42,7 @@ def settings_of(node: ir.Node, defaults: Mapping[str, Hashable]) -> dict[str, Ha
 def _schema_defaults(domain: str, op_type: str, version: int) -> Mapping[str, Hashable]:
     try:
         schema = onnx.defs.get_schema(op_type, version, domain)
-    except (onnx.defs.SchemaError, TypeError):
+    except onnx.defs.SchemaError, TypeError:
         return {}
     protos = (attribute.default_value for attribute in schema.attributes.values())
     return _read(ir.serde.deserialize_attribute(proto) for proto in protos if proto.type)

@@ -1,7 +1,5 @@
 """Compares two models: unfuse both, pair their nodes, and describe what is left over."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field

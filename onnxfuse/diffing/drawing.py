@@ -1,7 +1,5 @@
 """Small graphs as SVG. Graphviz places boxes of given sizes, and never sees a model's text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -6,11 +6,9 @@
   outputs are operands of the node that holds it, and a function is an operand of its calls.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -23,7 +21,7 @@ from onnxfuse.patterns.matcher import COMMUTATIVE
 INPUT, OUTPUT, PORT, FUNCTION, CALL = "<input>", "<output>", "<port>", "<function>", "<call>"
 ANY_SLOT = -1
 
-Slot: TypeAlias = int | tuple[str, int]
+type Slot = int | tuple[str, int]
 """An input's position, or an attribute's name and a position among its subgraph's outputs."""
 
 

@@ -1,10 +1,7 @@
 """HTML and SVG in which every string is text unless `tag` made it."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from onnxfuse.errors import printable
 
@@ -13,7 +10,7 @@ class Markup(str):
     """Text that is already escaped."""
 
 
-Content: TypeAlias = "str | Iterable[Content] | None"
+type Content = str | Iterable[Content] | None
 
 
 def tag(element: str, *children: Content, **attributes: str | float | None) -> Markup:

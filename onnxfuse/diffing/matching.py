@@ -8,23 +8,19 @@ is followed through before the next is made, which keeps symmetric graphs consis
 Hashes only choose the pairs. Whether a pair differs is decided exactly, elsewhere.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import TypeAlias, TypeVar
 
 from onnxfuse.diffing.flow import INPUT, OUTPUT, Flow, Item, Link
 from onnxfuse.diffing.weights import Weight
 
-T = TypeVar("T")
-Pairs: TypeAlias = Iterator[tuple[Item, Item]]
-Rule: TypeAlias = Callable[[Item, Item], Pairs]
-Way: TypeAlias = Callable[[Item], list[Link]]
-Key: TypeAlias = Callable[[Item], Hashable]
+type Pairs = Iterator[tuple[Item, Item]]
+type Rule = Callable[[Item, Item], Pairs]
+type Way = Callable[[Item], list[Link]]
+type Key = Callable[[Item], Hashable]
 
 _SOURCES: Way = attrgetter("sources")
 _USERS: Way = attrgetter("users")
@@ -260,7 +256,7 @@ class _Matcher:
         return ((first.item, second.item) for first, second in _pair_up(left, right, place))
 
 
-def _pair_up(
+def _pair_up[T](
     left: Sequence[T],
     right: Sequence[T],
     key: Callable[[T], Hashable],

@@ -1,7 +1,5 @@
 """A diff as one HTML page: a summary, then a searchable list beside the chosen entry."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import html

@@ -1,7 +1,5 @@
 """The entries of the page's lists: regions, other changes and refusals."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """A diff as text. It is built from plain pieces, so nothing in a model is read as markup."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Constant tensors, compared by content without holding more than one of them in memory."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

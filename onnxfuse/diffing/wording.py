@@ -1,7 +1,5 @@
 """The sentences and groupings that the terminal and the page share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

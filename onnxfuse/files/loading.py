@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import onnx
 import onnx_ir as ir
@@ -24,7 +24,7 @@ class HasModel(Protocol):
     def model(self) -> ir.Model: ...
 
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model | HasModel
+type Source = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model | HasModel
 
 PROTOBUF_LIMIT = 2**31 - 1
 

@@ -149,7 +149,7 @@ def _fill_small(slots: Sequence[protos.Slot]) -> list[protos.Slot]:
 
 
 def _draft_pair(
-    drafts: "_Drafts", proto: onnx.ModelProto, large: list[protos.Slot], target: Path, data: Path
+    drafts: _Drafts, proto: onnx.ModelProto, large: list[protos.Slot], target: Path, data: Path
 ) -> list[tuple[Path, Path]]:
     """Draft a model and its weights, and return the renames that put them in place."""
     check_writable(data)

@@ -181,7 +181,7 @@ def _check_size(tensor: onnx.TensorProto) -> None:
         try:
             data = tensor.raw_data or ir.serde.TensorProtoTensor(tensor).tobytes()
             complete = len(data) == (count * dtype.bitwidth + 7) // 8
-        except (AssertionError, ValueError):  # The data is in the field of another type.
+        except AssertionError, ValueError:  # The data is in the field of another type.
             complete = False
     if not complete:
         raise ModelError(f"tensor {tensor.name!r} does not hold the {count:,} values of its shape")

@@ -20,7 +20,7 @@ from onnxfuse.patterns.editing import graphs_within
 _CHUNK_BYTES = 8 << 20
 _LARGE_BYTES = 1024
 
-_live_files: "weakref.WeakSet[WeightsFile]" = weakref.WeakSet()
+_live_files: weakref.WeakSet[WeightsFile] = weakref.WeakSet()
 
 
 class WeightsFile:

@@ -1,14 +1,11 @@
 """Reads a few fields of a serialized model without parsing its weights, or importing onnx."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os
 from collections.abc import Iterator
-from typing import TypeAlias
 
-Buffer: TypeAlias = bytes | mmap.mmap
+type Buffer = bytes | mmap.mmap
 GRAPH, OPSET_IMPORT, FUNCTIONS = 7, 8, 25
 _VARINT, _LENGTH = 0, 2
 _EXTERNAL_DATA_KEY = b"\n\x08location"

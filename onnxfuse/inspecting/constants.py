@@ -1,7 +1,5 @@
 """A model's constants, and how reports spell them."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Why each node of a model is, or is not, in a region on each provider."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field

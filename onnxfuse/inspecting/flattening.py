@@ -1,7 +1,5 @@
 """The body of a fused function as a plain list of steps, with the functions it calls inlined."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 The text is for reading, not for running. It is printable ASCII, whatever the model holds.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -4,8 +4,6 @@ The functions' bodies decide what is computed. A node's metadata only suggests n
 a Conv whose bias may go back, so stale or malformed metadata cannot change a result.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections import Counter
@@ -195,7 +193,7 @@ def original_names(call: ir.Node, body: FlatBody) -> Iterator[tuple[str, list[st
     """For each step, its node's name and its outputs', made up where the record is unusable."""
     try:
         entries = json.loads(call.metadata_props.get(REPLACED_KEY, ""))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         entries = None
     if not isinstance(entries, list) or len(entries) != len(body.steps):
         entries = itertools.repeat(None)
@@ -230,7 +228,7 @@ def _import_opsets(body: FlatBody, imports: dict[str, int]) -> None:
 def _revision(node: ir.Node, version: int) -> int | None:
     try:
         return onnx.defs.get_schema(node.op_type, version, node.domain).since_version
-    except (onnx.defs.SchemaError, TypeError):
+    except onnx.defs.SchemaError, TypeError:
         return None
 
 

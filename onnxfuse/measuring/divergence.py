@@ -147,7 +147,7 @@ def _changed_nodes(reference: ir.Model, candidate: ir.Model, shared: set[str]) -
             old is None
             or node.op_identifier() in candidate.functions
             or _signature(old) != _signature(node)
-            or not all(map(same_input, old.inputs, node.inputs))
+            or not all(map(same_input, old.inputs, node.inputs, strict=False))
         ):
             yield node
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from onnxfuse.errors import InputError
 
-Feeds: TypeAlias = dict[str, NDArray[Any]]
-Inputs: TypeAlias = str | os.PathLike[str] | Mapping[str, ArrayLike]
-Shapes: TypeAlias = Mapping[str, Sequence[int]]
+type Feeds = dict[str, NDArray[Any]]
+type Inputs = str | os.PathLike[str] | Mapping[str, ArrayLike]
+type Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Subject:
     custom_ops: Sequence[Any] = ()
 
     @classmethod
-    def load(cls, source: loading.Source, custom_ops: Sequence[Any]) -> "Subject":
+    def load(cls, source: loading.Source, custom_ops: Sequence[Any]) -> Subject:
         model = loading.load(source)
         # ONNX allows two nodes to share a name, and ONNX Runtime does not.
         for graph in (model.graph, *model.graph.subgraphs()):
@@ -45,10 +45,10 @@ class Subject:
         own_ops.apply(model, custom_ops)
         return cls(model, loading.name_of(source), own_ops.python_ops(custom_ops))
 
-    def copy(self) -> "Subject":
+    def copy(self) -> Subject:
         return replace(self, model=loading.load(self.model))
 
-    def without_kernels(self) -> "Subject":
+    def without_kernels(self) -> Subject:
         """A copy whose regions are ordinary functions, so that ONNX Runtime runs their bodies."""
         plain = self.copy()
         functions = list(plain.model.functions.values())
@@ -146,7 +146,7 @@ def replaced_by(node: ir.Node) -> list[tuple[str, list[str]]]:
     try:
         entries = json.loads(node.metadata_props.get(REPLACED_KEY, "[]"))
         return [(str(name), list(map(str, outputs))) for name, outputs in filter(None, entries)]
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         return []
 
 

@@ -7,8 +7,6 @@ receives the result and is returned; it may be, or overlap, any operand.
 Every function raises `TypeError` for a wrong type, and `ValueError` for wrong shapes or devices.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Literal
 

@@ -1,15 +1,13 @@
 """Gets users' arrays, however they lie in memory, into a state that a kernel can run on."""
 
-from __future__ import annotations
-
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onnxfuse.ops.array_plans import Plan, Recipe, are_multiples, plan_call
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy or CuPy array or, as an argument, anything that supports DLPack."""
 
 _NUMBERS = (int, float, np.generic)

@@ -1,7 +1,5 @@
 """What the functions of `onnxfuse.ops` compute, spelled in the op table's ops."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable, Mapping

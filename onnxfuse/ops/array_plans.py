@@ -1,13 +1,11 @@
 """The part of an array call that follows from types, shapes and strides, worked out once."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +15,12 @@ from onnxfuse.custom_ops.cuda.gpus import these_gpus
 from onnxfuse.custom_ops.dtypes import DType
 from onnxfuse.custom_ops.target import Target
 
-Shape: TypeAlias = tuple[int, ...]
-Spelling: TypeAlias = Callable[..., Body]
+type Shape = tuple[int, ...]
+type Spelling = Callable[..., Body]
 """Makes a body from the operands' one type, their count and any settings."""
-ShapeRule: TypeAlias = Callable[[list[Shape], Any], tuple[list[Shape], Shape]]
+type ShapeRule = Callable[[list[Shape], Any], tuple[list[Shape], Shape]]
 """From the inputs' shapes and an axis: those shapes with any 1s appended, and the result's."""
-Recipe: TypeAlias = tuple[Spelling, tuple[Hashable, ...], ShapeRule, int | None]
+type Recipe = tuple[Spelling, tuple[Hashable, ...], ShapeRule, int | None]
 """What to compute: a spelling and its settings, and a shape rule and its axis."""
 
 

@@ -1,7 +1,5 @@
 """Runs each distinct region's kernel against its body, before the region enters a model."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

@@ -4,12 +4,10 @@ A formula's nodes become standard ops, so the saved model needs no code of the u
 nodes stay, and get their outputs' types, without which nothing after them could be fused.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -30,7 +28,7 @@ from onnxfuse.patterns.matcher import NamedPattern, Pattern
 from onnxfuse.runtime.providers import CPU
 from onnxfuse.runtime.registration import checked_ops
 
-OwnOp: TypeAlias = PythonOp | Formula
+type OwnOp = PythonOp | Formula
 
 
 def python_ops(ops: Iterable[OwnOp]) -> tuple[PythonOp, ...]:

@@ -1,7 +1,5 @@
 """`optimize` as a pass for onnx-ir's pass managers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx_ir as ir

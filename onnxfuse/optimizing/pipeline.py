@@ -1,7 +1,5 @@
 """`optimize`: load, clean, find attention, plan regions, check their kernels, rewrite."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """What a region's body should give: ONNX Runtime's answer, and how far rounding could move it."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools
@@ -121,7 +119,7 @@ class Reference:
         noises = [np.zeros(array.shape) for array in expected]
         for trial in range(_NUDGED_PAIRS):
             # A norm cancels a nudge that all elements share, and a sum cancels any other.
-            signs = [rng.choice([-1, 1], shape if trial % 2 else ()) for shape in shapes]
+            signs = [rng.choice([-1.0, 1.0], shape if trial % 2 else ()) for shape in shapes]
             signs = [sign * rng.uniform(0.6, 1) for sign in signs]
             signs = signs if trial else [np.ones(())] * len(shapes)
             # In opposite pairs, so that a value next to a step crosses it in one of them.
@@ -132,8 +130,10 @@ class Reference:
                         draft.nudges.items(), sizes, signs, strict=True
                     )
                 }
-                moved = map(comparing.distances, self.rounded(run(given | nudges)), expected)
-                noises = list(map(np.maximum, noises, moved))
+                moved = map(
+                    comparing.distances, self.rounded(run(given | nudges)), expected, strict=False
+                )
+                noises = list(map(np.maximum, noises, moved, strict=True))
         # Where a nudge changes a result wholesale, any result is as good as another.
         return [
             np.where(noise > 0.1 * comparing.magnitudes(array) + 1e-3, np.inf, _MARGIN * noise)

@@ -1,7 +1,5 @@
 """Replaces matches by calls of users' own ops, once an op has given what the match gives."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import warnings

@@ -1,7 +1,5 @@
 """The patterns and stages that `--only` and `--skip` choose among."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from onnxfuse.errors import InputError

@@ -1,10 +1,8 @@
 """Seeded inputs on which to try a region's kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,8 +15,8 @@ from onnxfuse.patterns.editing import attribute
 from onnxfuse.patterns.facts import Dim, Facts, dims
 from onnxfuse.patterns.steps import Source
 
-Arrays: TypeAlias = list[NDArray[Any]]
-_Resizing: TypeAlias = Callable[[Dim, int], int]
+type Arrays = list[NDArray[Any]]
+type _Resizing = Callable[[Dim, int], int]
 """The size for a dimension, given how far its axis is from the last."""
 LARGEST_TRIAL = 1 << 22
 """Elements in all. Only a view with large fixed sizes has no smaller shapes that fit it."""

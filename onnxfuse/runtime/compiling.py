@@ -1,7 +1,5 @@
 """Compiles a fused model's regions to a custom-op library for any binding of ONNX Runtime."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -3,8 +3,6 @@
 The op's kernels take no batch above 65,535 and no empty one, and it does not broadcast.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Gives onnxfuse's kernels to code that creates ONNX Runtime's sessions itself."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

@@ -1,7 +1,5 @@
 """What it takes to load a model again in another process."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import pickle

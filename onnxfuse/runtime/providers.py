@@ -1,7 +1,5 @@
 """Which execution provider to run on, and what stands in the way of CUDA."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util
@@ -9,7 +7,7 @@ import io
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnxruntime as ort
 
@@ -19,7 +17,7 @@ from onnxfuse.diagnosis import runtime_conflict
 from onnxfuse.errors import InputError, ProviderError
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-Providers: TypeAlias = Sequence[str | tuple[str, dict[Any, Any]]]
+type Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 _TAKES_NO_NODES = ("AzureExecutionProvider",)
 _OLDEST_DRIVER = 12
 

@@ -1,7 +1,5 @@
 """Gives a model's attention functions ONNX Runtime's own op as their body, while it loads."""
 
-from __future__ import annotations
-
 import contextlib
 import marshal
 import os

@@ -1,7 +1,5 @@
 """Attention: found by its structure, saved as a function, and swapped for ONNX Runtime's op."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """A MatMul or an Einsum, read as a product of matrices between transposes."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """What is known of an attention's masks: their axes, and whether they hold minus infinity."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Finding softmax(Q * K * scale + mask) * V around a Softmax, however it is spelled."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Sequence

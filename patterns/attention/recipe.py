@@ -1,7 +1,5 @@
 """What an Attention function computes, recorded so that nobody has to read its body."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from dataclasses import dataclass

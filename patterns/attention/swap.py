@@ -1,7 +1,5 @@
 """An Attention function's body, written with ONNX Runtime's MultiHeadAttention."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +32,7 @@ def swap_attention(function: onnx.FunctionProto) -> onnx.FunctionProto | None:
         body = _Body(recipe, function.input, opsets[0])
         body.attend()
         body.nodes[-1].output[0] = function.output[0]
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         return None  # No recipe, or one that was edited. The standard body is always right.
     imports = [
         onnx.helper.make_opsetid("", opsets[0]),

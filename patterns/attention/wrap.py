@@ -1,7 +1,5 @@
 """Moving each match into a function, and leaving a call in its place."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from collections.abc import Collection, Hashable

@@ -5,8 +5,6 @@ model reads anyway. The same nodes always come out, so they are shared, and a se
 them in place.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 

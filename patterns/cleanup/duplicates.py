@@ -1,7 +1,5 @@
 """Finding an earlier node that computes the same thing."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Fixing the shapes of inputs, for those who ask."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Nodes that give back one of their inputs exactly, and operands that need no expanding."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """The walk that applies the rules, drops what is dead, and repeats until nothing changes."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable

@@ -3,8 +3,6 @@
 ONNX Runtime runs STFT on the host alone, one frame at a time, while the GPU waits.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

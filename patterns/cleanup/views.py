@@ -1,7 +1,5 @@
 """Shorter ways to write chains of reshapes and transposes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from onnxfuse.patterns.editing import Editor, attribute, is_quantized

@@ -4,8 +4,6 @@ Only ops whose result is exactly ONNX Runtime's are here. Those that move elemen
 of numbers and of symbolic dimensions alike.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

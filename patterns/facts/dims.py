@@ -1,11 +1,8 @@
 """Symbolic dimensions: polynomials with integer coefficients over unknown integers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 # Past these a polynomial is given up, so that no graph can make the arithmetic explode.
 MAX_TERMS, MAX_DEGREE, MAX_COEFFICIENT = 24, 8, 2**64
@@ -26,7 +23,7 @@ class Atom:
         return self.index < other.index
 
 
-Terms: TypeAlias = dict[tuple[Atom, ...], int]
+type Terms = dict[tuple[Atom, ...], int]
 
 
 class Polynomial:
@@ -87,8 +84,8 @@ class Polynomial:
         )
 
 
-Dim: TypeAlias = int | Polynomial
-Shape: TypeAlias = tuple[Dim, ...]
+type Dim = int | Polynomial
+type Shape = tuple[Dim, ...]
 
 
 def terms_of(dim: Dim) -> Terms:

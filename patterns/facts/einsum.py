@@ -1,7 +1,5 @@
 """Einsum's equation, and the shape of its result."""
 
-from __future__ import annotations
-
 import string
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Element types, read from the type constraints of ONNX's schemas."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

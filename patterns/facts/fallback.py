@@ -1,7 +1,5 @@
 """ONNX's own inference of one node, for the ops that have no rule here."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 

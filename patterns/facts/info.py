@@ -1,11 +1,9 @@
 """The record kept for each value, and a node as an inference rule sees it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnxfuse.patterns.facts.dims import Dim, Polynomial, Shape, Symbols, example, resolve
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 MAX_CONSTANT = 1024  # Elements of a constant whose contents are followed.
 MAX_ITEMS = 64  # Elements of a tensor whose contents are followed symbolically.

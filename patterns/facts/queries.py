@@ -1,7 +1,5 @@
 """The questions that other passes ask about a value."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Output shapes, one rule for each family of ops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
@@ -29,7 +27,9 @@ def broadcast(symbols: Symbols, a: Shape, b: Shape) -> Shape:
     if a == b or not b:
         return a
     rank = max(len(a), len(b))
-    return tuple(map(symbols.broadcast, (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b))
+    return tuple(
+        map(symbols.broadcast, (1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True)
+    )
 
 
 def _same(site: Site) -> Shape:

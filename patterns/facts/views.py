@@ -1,7 +1,5 @@
 """Output shapes of the ops that only move elements."""
 
-from __future__ import annotations
-
 from onnxfuse.patterns.facts.dims import (
     Dim,
     Polynomial,

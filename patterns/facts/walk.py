@@ -1,7 +1,5 @@
 """The walk over graphs, control flow and function calls that applies the rules."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
@@ -292,7 +290,7 @@ class Walk:
         if condition is not None:
             outputs = then if condition.item() else otherwise
         else:
-            outputs = list(map(joiner(self.symbols), then, otherwise))
+            outputs = list(map(joiner(self.symbols), then, otherwise, strict=False))
         return [
             Info(a.dtype or b.dtype, info.shape, element_type=info.element_type)
             for info, a, b in zip(outputs, then, otherwise, strict=True)
