@@ -5,6 +5,7 @@ cost of starting a run is spread out. Times are for one block. The copy moves as
 the block's inputs and outputs hold.
 """
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -63,9 +64,10 @@ def race_block(block: Block, given: Any, **choices: Any) -> tuple[dict[str, Timi
         session = kind.InferenceSession(many, options(threads), providers)
         feeds = {value.name: arrays[value.name.partition("_")[0]] for value in session.get_inputs()}
         runners[name] = bound_runner(session, feeds)
-    if given.peers and on_gpu:
+    has_peers = given.peers and importlib.util.find_spec("torch" if on_gpu else "openvino")
+    if has_peers and on_gpu:
         runners |= peers.array_runners(block, count, is_chain)
-    elif given.peers and block.dtype == "float32":
+    elif has_peers and block.dtype == "float32":
         # OpenVINO would merge the blocks of a chain, as onnxfuse does, so it gets one at a time.
         def load() -> Callable[[], object]:
             feeds = arrays | {"x": arrays["x"].copy()}

@@ -1,5 +1,7 @@
 """Progress on stderr: only inside `enabled()`, only on a terminal, and only for long work."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 import threading

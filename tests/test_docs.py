@@ -1,5 +1,6 @@
 """Runs the examples of the README and the docs, each page from top to bottom."""
 
+import inspect
 import re
 import shlex
 import shutil
@@ -69,3 +70,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", onnxfuse.__all__)
+def test_a_public_name_can_be_inspected(name):
+    """Tools evaluate its annotations, which may name what only a type checker imports."""
+    value = getattr(onnxfuse, name)
+    if inspect.isclass(value) and issubclass(value, Exception):
+        value = value.__init__
+
+    assert isinstance(inspect.signature(value), inspect.Signature)

@@ -146,7 +146,10 @@ def test_a_file_that_holds_the_op_is_not_rewritten(ort_ops):
 
 
 @pytest.mark.parametrize("ort_ops", [False, True])
-@pytest.mark.parametrize("own_op", ["Gelu(y)", "MultiHeadAttention<num_heads = 2>(y, y, y)"])
+@pytest.mark.parametrize(
+    "own_op",
+    ["MultiHeadAttention<num_heads = 2>(y, y, y)", "RotaryEmbedding<num_heads = 2>(y, y, y, y)"],
+)
 def test_the_kernels_of_a_model_s_own_attention_ops_are_not_chosen(own_op, ort_ops):
     model = attention()
     model.opset_import.add(domain="com.microsoft", version=1)

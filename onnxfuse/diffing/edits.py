@@ -4,6 +4,8 @@ An operand that now comes from an added node, or came from a removed one, is not
 node is the difference, and it is reported once.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Literal

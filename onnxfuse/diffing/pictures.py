@@ -1,5 +1,7 @@
 """A region among its neighbours, before and after fusion, and the memory traffic it saves."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import re

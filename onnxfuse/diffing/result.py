@@ -1,5 +1,7 @@
 """The result of a comparison. Its fields are also the JSON schema in docs/diff.md."""
 
+from __future__ import annotations
+
 import dataclasses
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal

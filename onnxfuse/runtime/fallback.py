@@ -36,7 +36,9 @@ class Unswapped:
             if self._session is None:
                 with wire.contents_of(self._model) as data:
                     if wire.may_have_external_data(data):
-                        raise ModelError("a model with external weights is not loaded twice")
+                        raise ModelError(
+                            "a model that may have external weights is not loaded twice"
+                        )
                 options = first.get_session_options()  # a copy of those that it was loaded with
                 options.optimized_model_filepath, options.enable_profiling = "", False
                 register_ops(options, self._ops)

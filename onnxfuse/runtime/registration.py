@@ -1,5 +1,7 @@
 """Registers a fused model's kernels on ONNX Runtime's options."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import warnings

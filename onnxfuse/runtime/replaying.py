@@ -1,5 +1,7 @@
 """Replays a model's launches from CUDA graphs, one for each input shape that recurs."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import threading

@@ -1,5 +1,7 @@
 """ONNX Runtime's `InferenceSession`, with a fused model's kernels registered."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import warnings

@@ -14,7 +14,8 @@ from onnxfuse.custom_ops.body import CUDA
 from onnxfuse.files import wire
 
 _MARK = b"onnxfuse.attention"
-_HEADS_ATTRIBUTE = b"\n\x09num_heads"
+_ATTENTION_OP = b"Attention\x2a"
+"""In a node, the end of its op type and the tag of its first attribute. Our calls have none."""
 KERNEL_CHOICE = "sdpa_kernel", str(1 | 2 | 16)
 """CUDA's option for flash, memory-efficient or plain attention. Without it, ONNX Runtime gives
 float16 to cuDNN, which builds a plan for each new shape, and leaves float32 unfused below 256
@@ -75,7 +76,7 @@ def has_other_attention(model: str | bytes, functions: bytes) -> bool:
         return False
     with wire.contents_of(model) as data:
         return any(
-            data.find(_HEADS_ATTRIBUTE, start, end) >= 0
+            data.find(_ATTENTION_OP, start, end) >= 0
             and not (number == wire.FUNCTIONS and _MARK in data[start:end])
             for number, start, end in wire.top_fields(data)
         )
