@@ -118,6 +118,18 @@ def test_the_body_never_runs_on_other_weights(swapper, tmp_path, cause):
         session.run(None, refused(model))
 
 
+@pytest.mark.parametrize("is_file", [False, True])
+def test_the_word_location_is_not_taken_for_external_weights(swapper, tmp_path, is_file):
+    model, path = attention(), tmp_path / "model.onnx"
+    fused, feeds = fuse(model), refused(model)
+    fused.metadata_props.add(key="location", value="warehouse")
+    onnx.save(fused, path)
+
+    session = swapper.session(path if is_file else path.read_bytes(), without_reuse())
+
+    assert_close(session.run(None, feeds), answer(model, feeds))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(("batch", "length"), [(65536, 3), (65536, 16), (0, 16), (2, 0)])
 def test_batches_that_no_grid_of_the_op_holds(gpu, dtype, batch, length):

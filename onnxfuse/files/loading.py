@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from onnxfuse import progress
 from onnxfuse.errors import ModelError
-from onnxfuse.files import protos, structure, weights
+from onnxfuse.files import protos, structure, weights, wire
 
 
 class HasModel(Protocol):
@@ -70,6 +70,19 @@ def format_of(path: Path) -> str:
         onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
         or "protobuf"
     )
+
+
+def has_external_data(data: wire.Buffer) -> bool:
+    """Whether a serialized model keeps weights in other files. It is parsed only if it may."""
+    kinds: set[type] = set()
+
+    def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        kinds.add(type(tensor))
+        return tensor
+
+    if wire.may_have_external_data(data):
+        weights.replace_tensors(protos.to_ir(_parse(bytes(data), "protobuf")), note)
+    return ir.ExternalTensor in kinds
 
 
 def _load(source: Source) -> ir.Model:

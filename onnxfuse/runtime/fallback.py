@@ -32,13 +32,13 @@ class Unswapped:
         return None if isinstance(self._model, bytes) else wire.version_of(os.stat(self._model))
 
     def session(self, first: ort.InferenceSession) -> ort.InferenceSession:
+        from onnxfuse.files import loading
+
         with self._lock:
             if self._session is None:
                 with wire.contents_of(self._model) as data:
-                    if wire.may_have_external_data(data):
-                        raise ModelError(
-                            "a model that may have external weights is not loaded twice"
-                        )
+                    if loading.has_external_data(data):
+                        raise ModelError("a model with external weights is not loaded twice")
                 options = first.get_session_options()  # a copy of those that it was loaded with
                 options.optimized_model_filepath, options.enable_profiling = "", False
                 register_ops(options, self._ops)
