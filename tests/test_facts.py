@@ -3,10 +3,10 @@ import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from shape_graphs import expose, random_model, runs
+from shape_graphs import REFUSALS, Builder, expose, random_model, runs
 from support import normal, parse, random_feeds, truth
 
-from onnxfuse.patterns.facts import infer
+from onnxfuse.patterns.facts import dims, infer
 
 
 def analyse(proto, **options):
@@ -20,15 +20,16 @@ def analyse(proto, **options):
 def assert_holds(exposed, results):
     """Each symbol has one value in a run, and whatever else is claimed is so."""
     facts, values = analyse(exposed)
-    symbols = {}
+    symbols = {0: 0}
     for output, array in zip(exposed.graph.output, results, strict=True):
         value = values[output.name]
         assert facts.dtype(value).numpy() == array.dtype
         for claim, actual in ((facts.shape(value), array.shape), (facts.items(value), array.flat)):
             if claim is not None:
-                pairs = list(zip(claim, actual, strict=True))
-                claimed = [d if isinstance(d, int) else symbols.setdefault(d, n) for d, n in pairs]
-                assert claimed == [n for _, n in pairs], (output.name, claim)
+                for dim, number in zip(claim, map(int, actual), strict=True):
+                    offset = dims.terms_of(dim).get((), 0)
+                    claimed = symbols.setdefault(dim - offset, number - offset) + offset
+                    assert claimed == number >= dims.low(dim), (output.name, claim)
         if facts.constant(value) is not None:
             np.testing.assert_array_equal(facts.constant(value), array, strict=True)
 
@@ -122,6 +123,59 @@ def test_strided_convolutions_give_the_length_that_torch_computes(length):
 
     assert facts.shape(v["quarter"])[2:] == facts.items(v["size"]) == facts.shape(v["y"])
     assert_holds(exposed, truth(exposed, random_feeds(model, N=length)))
+
+
+def test_convolutions_without_padding_give_the_length_that_torch_computes():
+    """Its divisions round down only from the length on that the convolutions accept."""
+    model = parse(
+        """g (float[1,1,N] x) => (float[] y) {
+        n = Shape<start = 2>(x)  a = Div(n, ten)  b = Sub(a, three)  c = Div(b, two)
+        size = Add(c, one)
+        first = Conv<strides = [5]>(x, wide)  second = Conv<strides = [2]>(first, w)
+        y = Conv<strides = [2]>(second, pair)
+    }""",
+        wide=normal(1, 1, 10),
+        w=normal(1, 1, 3),
+        pair=normal(1, 1, 2),
+        **{"one": [1], "two": [2], "three": [3], "ten": [10]},
+    )
+    facts, v = analyse(model)
+
+    assert facts.shape(v["y"])[2:] == facts.items(v["size"])
+    assert dims.low(facts.shape(v["x"])[2]) == 30
+    with pytest.raises(Exception, match="Invalid input shape"):
+        truth(model, random_feeds(model, N=29))
+    for length in (30, 49, 50):
+        assert_holds(expose(model), truth(expose(model), random_feeds(model, N=length)))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.randoms(use_true_random=True))
+def test_facts_hold_of_random_windows_and_divisions(random):
+    builder, between = Builder(random), random.randint
+    for _ in range(6):
+        number = builder.dim("x", 2)
+        for _ in range(between(1, 3)):
+            shifted = builder.op("Add", number, builder.ints(between(-6, 3)))
+            number = builder.op("Div", shifted, builder.ints(random.choice([2, 2, 3, -2])))
+    signal, weights = "x", {f"w{size}": normal(1, 1, size) for size in range(1, 6)}
+    for _ in range(between(1, 3)):
+        size = between(1, 5)
+        window = f"strides = [{between(1, 3)}], pads = [{between(0, size // 2)}, 0]"
+        if random.random() < 0.8:
+            signal = builder.op(f"Conv<{window}>", signal, f"w{size}")
+        else:
+            signal = builder.op(f"MaxPool<{window}, kernel_shape = [{size}]>", signal)
+    text = f"g (float[1,1,N] x) => (float[] {signal}) {{ {' '.join(builder.lines)} }}"
+    exposed = expose(parse(text, builder.opset, **weights))
+
+    for length in (*range(1, 20), 77):
+        try:
+            results = truth(exposed, random_feeds(exposed, N=length))
+        except REFUSALS:
+            assert length < 77
+        else:
+            assert_holds(exposed, results)
 
 
 def test_a_shared_name_is_a_hint_and_no_proof():

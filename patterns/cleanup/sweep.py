@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable
 
 import onnx_ir as ir
 
-from onnxfuse.patterns.cleanup import no_ops, transforms, views
+from onnxfuse.patterns.cleanup import gathers, no_ops, transforms, views
 from onnxfuse.patterns.cleanup.dimensions import Dimensions
 from onnxfuse.patterns.cleanup.duplicates import identity
 from onnxfuse.patterns.editing import (
@@ -40,6 +40,8 @@ for _rule, _op_types in (
     (views.merge_reshapes, views.RESHAPES),
     (views.merge_transposes, ("Transpose",)),
     (views.pad_in_conv, ("Conv",)),
+    (gathers.gather_as_slice, ("Gather",)),
+    (gathers.gather_nd_as_slice, ("GatherND",)),
     (transforms.stft_as_product, ("STFT",)),
     (no_ops.drop_statistics, ("LayerNormalization",)),
     (merge_gate, ("MatMul",)),

@@ -120,7 +120,7 @@ def example(dim: Dim, resize: Callable[[int], int] = int) -> int:
     if not isinstance(dim, Polynomial):
         return dim
     return sum(
-        scale * math.prod(resize(atom.example) for atom in factors)
+        scale * math.prod(int(max(resize(atom.example), atom.low)) for atom in factors)
         for factors, scale in dim.terms.items()
     )
 
@@ -201,6 +201,7 @@ class Symbols:
     def __init__(self) -> None:
         self.count = 0
         self.doubted_zero = False  # Something was left unproven because a dimension may be zero,
+        self.doubted_sign = False  # or because a dividend may be negative,
         self.learnt_late = False  # and after that, one was found not to be.
         self.nonzero: set[Dim] = set()  # Sums. A lone atom has its own lower bound.
         self._known: dict[Hashable, Polynomial] = {}
@@ -248,6 +249,19 @@ class Symbols:
                         atom.low = 1
                         self.learnt_late |= self.doubted_zero
 
+    def require_at_least(self, dim: Dim, least: int) -> None:
+        """Records a lower bound that holds in every run that succeeds, if it is one atom's."""
+        offset = terms_of(dim).get((), 0)
+        atom, least = atom_of(dim - offset), least - offset
+        if atom is None or atom.low >= least:
+            return
+        self.learnt_late |= self.doubted_sign or (self.doubted_zero and atom.low <= 0 < least)
+        atom.low = least
+        if atom.kind == "div" and least > 0:
+            dividend, divisor = map(resolve, atom.arguments)
+            if isinstance(divisor, int) and divisor > 0:
+                self.require_at_least(dividend, least * divisor)
+
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         if a == b or b == 1:
             return a
@@ -289,12 +303,25 @@ class Symbols:
             return abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1)
         if (exact := divide_exactly(a, b)) is not None:
             return exact
-        inner = atom_of(a)
+        offset = terms_of(a).get((), 0)
+        rest = a - offset
+        rounds_down = isinstance(b, int) and b > 0 and low(a) >= 0 and low(rest) >= 0
+        self.doubted_sign |= isinstance(b, int) and low(a) < 0
+        inner = atom_of(rest)
         if inner and inner.kind == "div":
-            return self.divide(resolve(inner.arguments[0]), resolve(inner.arguments[1]) * b)
+            dividend, divisor = map(resolve, inner.arguments)
+            is_plain = rounds_down and isinstance(divisor, int) and divisor > 0
+            if not offset or (is_plain and low(dividend) >= 0):
+                return self.divide(dividend + offset * divisor, divisor * b)
+        # One spelling for equal quotients: exporters and convolutions each have their own.
+        if rounds_down and isinstance(b, int) and not 0 <= offset < b:
+            return self.divide(rest + offset % b, b) + offset // b
         sign_known = low(b) >= 0 and low(a) > -max(low(b), 1)
         guess = int(example(a) / (example(b) or 1))
-        return self.apply("div", (a, b), guess, 0 if sign_known else -math.inf)
+        quotient = self.apply("div", (a, b), guess, 0 if sign_known else -math.inf)
+        if rounds_down and isinstance(b, int) and (atom := atom_of(quotient)):
+            atom.low = max(atom.low, low(a) // b)
+        return quotient
 
     def steps(self, length: Dim, step: int) -> Dim:
         """How many of 0, step, 2 * step... lie below `length`. `step` is positive."""

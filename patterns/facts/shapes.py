@@ -93,7 +93,7 @@ def _windows(site: Site, lengths: Shape, kernel: Shape) -> Shape:
     pads = (mode == "NOTSET" and site.attribute("pads")) or [0] * 2 * count
     extra = site.attribute("output_padding") or [0] * count
     transposed, same = site.node.op_type == "ConvTranspose", mode.startswith("SAME")
-    dims = []
+    pooling, dims = site.node.op_type.endswith("Pool"), []
     for axis, length in enumerate(lengths):
         stride, padding = strides[axis], pads[axis] + pads[axis + count]
         reach = (kernel[axis] - 1) * dilations[axis] + 1
@@ -102,16 +102,17 @@ def _windows(site: Site, lengths: Shape, kernel: Shape) -> Shape:
         elif same:
             dim = symbols.steps(length, stride)
         else:
-            # Both forms are right, since a negative slack fails. This choice is that of torch's
-            # exporter, whose own arithmetic on the input's size is then seen to be the same.
             slack = length + padding - reach
+            if site.always_runs and not pooling:
+                symbols.require_at_least(slack, 0)
+            # Both forms are right, since a negative slack fails. Where the bound above cannot be
+            # recorded, this choice still gives the spelling of torch's exporter.
             offset = terms_of(slack).get((), 0)
             if isinstance(slack, int) or (offset and offset % stride == 0):
                 dim = symbols.divide(slack + stride, stride)
             else:
                 dim = symbols.divide(slack, stride) + 1
         # In these corners ONNX Runtime and the standard, or two versions of either, differ.
-        pooling = site.node.op_type.endswith("Pool")
         if (
             (same and (transposed or dilations[axis] != 1))
             or "output_shape" in site.attributes
