@@ -137,7 +137,10 @@ def test_convolutions_without_padding_give_the_length_that_torch_computes():
         wide=normal(1, 1, 10),
         w=normal(1, 1, 3),
         pair=normal(1, 1, 2),
-        **{"one": [1], "two": [2], "three": [3], "ten": [10]},
+        one=[1],
+        two=[2],
+        three=[3],
+        ten=[10],
     )
     facts, v = analyse(model)
 
@@ -147,6 +150,14 @@ def test_convolutions_without_padding_give_the_length_that_torch_computes():
         truth(model, random_feeds(model, N=29))
     for length in (30, 49, 50):
         assert_holds(expose(model), truth(expose(model), random_feeds(model, N=length)))
+
+
+def test_a_plausible_input_is_longer_than_its_convolution_needs():
+    text = "g (float[1,1,N] x) => (float[] y) { y = Conv<strides = [320]>(x, w) }"
+    facts, v = analyse(parse(text, w=normal(1, 1, 400)))
+
+    samples, frames = (facts.example(v[name])[2] for name in "xy")
+    assert frames == (samples - 400) // 320 + 1 > 8
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -24,6 +24,7 @@ class Dimensions:
         self._editor, self._facts, self._seen = editor, editor.facts, seen
         self._sources: dict[Dim, tuple[ir.Value, int]] = {}
         self._computed: dict[Dim, ir.Value] = {}  # Results of Div, Min and the like.
+        self._anchors: dict[Dim, Dim] = {}  # The first of either kind, less its constant term.
         self._user: ir.Node
         for value in editor.graph.inputs:
             if not value.is_initializer():
@@ -33,6 +34,7 @@ class Dimensions:
         for axis, dim in enumerate(self._facts.shape(value) or ()):
             if not self._is_available(dim):
                 self._sources[dim] = value, axis
+                self._anchors[_varying(dim)] = dim
 
     def visit(self, node: ir.Node) -> str | None:
         """Rebuilds the shape data that `node` reads, unless it is itself a step that can be."""
@@ -67,6 +69,7 @@ class Dimensions:
         items = self._items(value)
         if items is not None and len(items) == 1 and not self._is_available(items[0]):
             self._computed[items[0]] = value
+            self._anchors[_varying(items[0])] = items[0]
 
     def _items(self, value: ir.Value | None) -> Shape | None:
         facts = self._facts
@@ -74,15 +77,14 @@ class Dimensions:
             return None
         return facts.listed(value)
 
-    def _is_known(self, dim: Dim) -> bool:
-        return dim in self._sources or dim in self._computed
-
     def _is_available(self, dim: Dim) -> bool:
         if isinstance(dim, int):
             return abs(dim) < 2**63
-        return self._is_known(dim) or (
-            all(abs(scale) < 2**63 for scale in dim.terms.values())
-            and all(self._is_known(Polynomial({(atom,): 1})) for atom in dim.atoms)
+        if dim in self._sources or dim in self._computed:
+            return True
+        return all(abs(scale) < 2**62 for scale in dim.terms.values()) and (
+            _varying(dim) in self._anchors
+            or all(Polynomial({(atom,): 1}) in self._anchors for atom in dim.atoms)
         )
 
     def _reads_on_device(self, node: ir.Node) -> bool:
@@ -155,6 +157,8 @@ class Dimensions:
         return self._make("Gather", [self._make("Shape", [source]), axes], axis=0), length
 
     def _polynomial(self, dim: Dim) -> ir.Value:
+        if (anchor := self._anchors.get(_varying(dim))) is not None:
+            return self._fold("Add", [self._vector((anchor,)), self._vector((dim - anchor,))])
         terms = []
         for factors, scale in sorted(terms_of(dim).items(), reverse=True):
             parts: list[Dim] = [Polynomial({(atom,): 1}) for atom in factors]
@@ -167,3 +171,7 @@ class Dimensions:
         for value in values[1:]:
             total = self._make(op_type, [total, value])
         return total
+
+
+def _varying(dim: Dim) -> Dim:
+    return dim - terms_of(dim).get((), 0)

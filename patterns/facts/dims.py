@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 # Past these a polynomial is given up, so that no graph can make the arithmetic explode.
 MAX_TERMS, MAX_DEGREE, MAX_COEFFICIENT = 24, 8, 2**64
+MAX_EXAMPLE = 2**40
 
 
 @dataclass(eq=False, slots=True)
@@ -210,8 +211,8 @@ class Symbols:
         self, example: int, low: float = 0, kind: str = "", arguments: Shape = ()
     ) -> Polynomial:
         """An integer that equals no other."""
-        self.count += 1
-        return Polynomial({(Atom(self.count, min(example, 2**40), low, kind, arguments),): 1})
+        self.count, example = self.count + 1, min(example, MAX_EXAMPLE)
+        return Polynomial({(Atom(self.count, example, low, kind, arguments),): 1})
 
     def apply(
         self, kind: str, arguments: Shape, example: int, low: float = 0, tag: Hashable = None
@@ -220,6 +221,7 @@ class Symbols:
         key = (kind, arguments, tag)
         if key not in self._known:
             self._known[key] = self.fresh(example, low, kind, arguments)
+        self._known[key].atoms[0].example = min(example, MAX_EXAMPLE)  # It may have grown.
         return resolve(self._known[key])
 
     def equate(self, a: Dim, b: Dim) -> None:
@@ -257,6 +259,8 @@ class Symbols:
             return
         self.learnt_late |= self.doubted_sign or (self.doubted_zero and atom.low <= 0 < least)
         atom.low = least
+        if not atom.kind and atom.example < least:  # Such as the samples of a sound.
+            atom.example, self.learnt_late = min(32 * least, MAX_EXAMPLE), True
         if atom.kind == "div" and least > 0:
             dividend, divisor = map(resolve, atom.arguments)
             if isinstance(divisor, int) and divisor > 0:
