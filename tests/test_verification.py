@@ -72,6 +72,40 @@ def scaled(model, name, factor):
     return model
 
 
+def gated(activation, opset=24):
+    """An outlier of the kind that language models have, behind a gate that is shut."""
+    body = f"{activation}  product = Mul(gate, up)  y = Add(product, x)"
+    model = parse(f"g (float[N] z, float[N] up, float[N] x) => (float[N] y) {{ {body} }}", opset)
+    feeds = {"z": normal(4000), "up": normal(4000, seed=1), "x": normal(4000, seed=2) / 8}
+    feeds["z"][:40], feeds["up"][:40] = np.linspace(-19, -3, 40), 3000
+    return model, feeds
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "s = Sigmoid(z)  gate = Mul(z, s)",
+        "gate = Swish(z)",
+        'gate = Gelu<approximate = "tanh">(z)',
+        "t = Tanh(z)  s = Mul(z, t)  gate = Add(s, z)",
+    ],
+)
+def test_the_error_of_the_original_s_own_activation_is_no_difference(activation):
+    model, feeds = gated(activation)
+    result = verify(model, onnxfuse.optimize(model).model, inputs=feeds, provider="cpu")
+
+    assert result.regions == 1 and result.divergence is None and result.ok
+
+
+def test_a_small_fault_behind_a_gate_is_still_found():
+    model, feeds = gated("gate = Sigmoid(z)")
+    wrong, _ = gated("a = Constant<value_float = 1.001>()  b = Mul(z, a)  gate = Sigmoid(b)")
+
+    result = verify(model, onnxfuse.optimize(wrong).model, inputs=feeds, provider="cpu")
+
+    assert not result.ok and result.divergence.region
+
+
 def chaotic():
     """One rounding in `second` moves the sine's argument by many periods."""
     return blocks(

@@ -5,6 +5,7 @@ No error carries over from one node to the next, so the check stays sharp in a m
 amplifies rounding.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -225,11 +226,14 @@ def _probe(
 
 
 def _sensitivity(probe: Subject, inputs: Feeds) -> Mapping[str, Any]:
-    """How far each element of each output moves when what it reads moves by a few roundings."""
+    """How far each element of each output moves under a few roundings, before it and in it."""
     plain = probe.without_kernels()
     base = plain.evaluate(inputs)
     noise = {name: np.zeros(array.shape) for name, array in base.items()}
-    for results in rounding.nudged_runs(plain, inputs, [CPU], optimized=False):
+    for results in itertools.chain(
+        rounding.nudged_runs(plain, inputs, [CPU], optimized=False),
+        rounding.runs_with_other_activations(plain, inputs),
+    ):
         for name, moved in results.items():
             if moved.shape == base[name].shape:
                 noise[name] = np.maximum(noise[name], comparing.distances(moved, base[name]))

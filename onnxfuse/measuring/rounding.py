@@ -14,6 +14,8 @@ from onnxfuse.files import weights
 from onnxfuse.measuring import comparing
 from onnxfuse.measuring.feeds import Feeds
 from onnxfuse.measuring.running import Subject
+from onnxfuse.patterns.editing import Editor, Names, editable_roots, graphs_within, is_op
+from onnxfuse.patterns.facts import infer
 
 # A difference passes up to this many times the one that rounding was seen to make.
 MARGIN = 4
@@ -21,6 +23,14 @@ MARGIN = 4
 _SLACK = 5
 # Constants smaller than this are exponents, scales and bounds, on which shapes may depend.
 _WEIGHT_ELEMENTS = 16
+# ONNX Runtime's float32 activations are this exact, as a share of 1, their input or their output.
+# The error stays where they saturate, and a gate multiplies it. Measured against float64.
+_ACTIVATION_ERROR = 1.5e-7
+_EXACT_TO = {
+    **dict.fromkeys(["Celu", "Elu", "Selu", "Sigmoid"], "one"),
+    **dict.fromkeys(["Gelu", "Swish"], "input"),
+    **dict.fromkeys(["Erf", "Tanh"], "output"),
+}
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -70,6 +80,33 @@ def nudged_runs(
         # A nudged scale may give a shape that the model rejects.
         with contextlib.suppress(InputError):
             yield nudged.evaluate(inputs, providers, optimized=optimized)
+
+
+def runs_with_other_activations(subject: Subject, feeds: Feeds) -> Iterator[dict[str, Any]]:
+    """The outputs on the CPU with each activation too high, then too low, by its own error."""
+    for error in (_ACTIVATION_ERROR, -_ACTIVATION_ERROR):
+        moved = subject.copy()
+        facts = infer(moved.model)
+        for root in editable_roots(moved.model):
+            names = Names(root)
+            for graph in list(graphs_within(root)):
+                editor = Editor(moved.model, root, graph, facts, names, ())
+                for node in list(graph):
+                    if (
+                        is_op(node, *_EXACT_TO)
+                        and facts.dtype(node.outputs[0]) == ir.DataType.FLOAT
+                    ):
+                        _add_error(editor, node, error)
+        with contextlib.suppress(InputError):
+            yield moved.evaluate(feeds)
+
+
+def _add_error(editor: Editor, node: ir.Node, error: float) -> None:
+    result = editor.insert(node, node.op_type, node.inputs, **node.attributes)
+    shift = editor.constant(np.array(error, np.float32))
+    if scale := {"input": node.inputs[0], "output": result}.get(_EXACT_TO[node.op_type]):
+        shift = editor.insert(node, "Mul", [scale, shift])
+    editor.rewrite(node, "Add", [result, shift])
 
 
 def _nudge_weights(model: ir.Model, trial: int) -> None:
