@@ -51,6 +51,16 @@ DIMS = """shape = Shape(x)  n0 = Gather(shape, i0)  s0 = Gather(shape, i1)
 INDICES = {"i0": 0, "i1": 1, "first": [0]}
 
 
+def test_a_dimension_is_not_built_from_one_that_is_too_far_away():
+    body = f"""{DIMS}  start = Sub(n, most)  rows = Slice(x, start, n)
+        more = Add(n, five)  zeros = ConstantOfShape(more)  total = ReduceSum(zeros)
+        y = Add(rows, total)"""
+    model = graph(body, **INDICES, most=[2**63 - 1], five=[5])
+    feeds = random_feeds(model, N=3, S=5)
+
+    assert_close(truth(cleaned(model), feeds), truth(model, feeds))
+
+
 def test_a_computed_target_becomes_a_constant():
     body = f"{DIMS} target = Concat<axis = 0>(n, s, rest)  y = Reshape(x, target)"
     result = check(graph(body, **INDICES, rest=[2, 3]), "Reshape", *SIZES)

@@ -160,6 +160,13 @@ def test_a_plausible_input_is_longer_than_its_convolution_needs():
     assert frames == (samples - 400) // 320 + 1 > 8
 
 
+def test_a_plausible_image_is_not_much_wider_than_its_convolution_needs():
+    text = "g (float[1,1,H,W] x) => (float[] y) { y = Conv(x, w) }"
+    facts, v = analyse(parse(text, w=normal(1, 1, 200, 3)))
+
+    assert facts.example(v["x"]) == (1, 1, 400, 128)
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.randoms(use_true_random=True))
 def test_facts_hold_of_random_windows_and_divisions(random):

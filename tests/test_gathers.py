@@ -88,6 +88,13 @@ def test_other_indices_stay(spelling, old, new):
     assert "Slice" not in op_types(cleaned(model))
 
 
+def test_indices_whose_size_is_too_complex_stay():
+    dims = ",".join("ABCDEFGHIJ")
+    model = parse(f"g (float[N] x, int64[{dims}] index) => (float[] y) {{ y = Gather(x, index) }}")
+
+    assert op_types(cleaned(model)) == ["Gather"]
+
+
 def test_a_table_of_positions_stays_a_gather():
     text = """g (float[B,S,4] x) => (float[] y) {
         shape = Shape(x)  s = Gather(shape, i1)  places = Range(i0, s, i1)

@@ -106,6 +106,21 @@ def test_a_small_fault_behind_a_gate_is_still_found():
     assert not result.ok and result.divergence.region
 
 
+def test_an_activation_s_error_excuses_only_the_elements_that_it_moves():
+    def model(factor):
+        text = """g (float[N] z, float[N] x) => (float[N] y) {
+            e = Elu(z)  positive = Add(e, one)  ratio = Div(x, positive)  y = Mul(ratio, factor)
+        }"""
+        return parse(text, one=np.float32(1), factor=np.float32(factor))
+
+    feeds = {"z": normal(4096), "x": normal(4096, seed=1)}
+    feeds["z"][:3] = -15.5, -15, -14
+
+    result = verify(model(1.5), onnxfuse.optimize(model(1.51)).model, inputs=feeds, provider="cpu")
+
+    assert result.divergence.region
+
+
 def chaotic():
     """One rounding in `second` moves the sine's argument by many periods."""
     return blocks(

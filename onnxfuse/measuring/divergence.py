@@ -5,8 +5,7 @@ No error carries over from one node to the next, so the check stays sharp in a m
 amplifies rounding.
 """
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -229,18 +228,21 @@ def _sensitivity(probe: Subject, inputs: Feeds) -> Mapping[str, Any]:
     """How far each element of each output moves under a few roundings, before it and in it."""
     plain = probe.without_kernels()
     base = plain.evaluate(inputs)
-    noise = {name: np.zeros(array.shape) for name, array in base.items()}
-    for results in itertools.chain(
-        rounding.nudged_runs(plain, inputs, [CPU], optimized=False),
-        rounding.runs_with_other_activations(plain, inputs),
-    ):
-        for name, moved in results.items():
-            if moved.shape == base[name].shape:
-                noise[name] = np.maximum(noise[name], comparing.distances(moved, base[name]))
-    # In so few trials some elements stay put by chance, so each gets the average too.
+
+    def largest_gaps(runs: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        gaps = {name: np.zeros(array.shape) for name, array in base.items()}
+        for results in runs:
+            for name, moved in results.items():
+                if moved.shape == base[name].shape:
+                    gaps[name] = np.maximum(gaps[name], comparing.distances(moved, base[name]))
+        return gaps
+
+    nudged = largest_gaps(rounding.nudged_runs(plain, inputs, [CPU], optimized=False))
+    activations = largest_gaps(rounding.runs_with_other_activations(plain, inputs))
+    # In so few random trials some elements stay put by chance, so each gets their average too.
     return {
-        name: gaps + np.sum(gaps, where=np.isfinite(gaps)) / max(gaps.size, 1)
-        for name, gaps in noise.items()
+        name: gaps + np.sum(gaps, where=np.isfinite(gaps)) / max(gaps.size, 1) + activations[name]
+        for name, gaps in nudged.items()
     }
 
 

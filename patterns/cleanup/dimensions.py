@@ -34,7 +34,11 @@ class Dimensions:
         for axis, dim in enumerate(self._facts.shape(value) or ()):
             if not self._is_available(dim):
                 self._sources[dim] = value, axis
-                self._anchors[_varying(dim)] = dim
+                self._anchor(dim)
+
+    def _anchor(self, dim: Dim) -> None:
+        if _is_modest(dim):
+            self._anchors.setdefault(_varying(dim), dim)
 
     def visit(self, node: ir.Node) -> str | None:
         """Rebuilds the shape data that `node` reads, unless it is itself a step that can be."""
@@ -69,7 +73,7 @@ class Dimensions:
         items = self._items(value)
         if items is not None and len(items) == 1 and not self._is_available(items[0]):
             self._computed[items[0]] = value
-            self._anchors[_varying(items[0])] = items[0]
+            self._anchor(items[0])
 
     def _items(self, value: ir.Value | None) -> Shape | None:
         facts = self._facts
@@ -82,7 +86,7 @@ class Dimensions:
             return abs(dim) < 2**63
         if dim in self._sources or dim in self._computed:
             return True
-        return all(abs(scale) < 2**62 for scale in dim.terms.values()) and (
+        return _is_modest(dim) and (
             _varying(dim) in self._anchors
             or all(Polynomial({(atom,): 1}) in self._anchors for atom in dim.atoms)
         )
@@ -171,6 +175,11 @@ class Dimensions:
         for value in values[1:]:
             total = self._make(op_type, [total, value])
         return total
+
+
+def _is_modest(dim: Dim) -> bool:
+    """Whether its numbers fit int64, and so do their differences from another's."""
+    return all(abs(scale) < 2**62 for scale in terms_of(dim).values())
 
 
 def _varying(dim: Dim) -> Dim:

@@ -22,8 +22,11 @@ def gather_as_slice(editor: Editor, node: ir.Node) -> str | None:
     shape = editor.facts.shape(indices)
     if not shape or not _may_change(editor, node) or attribute(node, "axis", 0):
         return None
-    counting = tuple(0 if dim == 1 else product(shape[i + 1 :]) for i, dim in enumerate(shape))
-    if _strides(editor, indices, MAX_DEPTH) != counting:
+    try:
+        counting = tuple(0 if dim == 1 else product(shape[i + 1 :]) for i, dim in enumerate(shape))
+        if _strides(editor, indices, MAX_DEPTH) != counting:
+            return None
+    except OverflowError:  # a polynomial past its limits
         return None
     size = editor.insert(
         node, "Reshape", [editor.insert(node, "Size", [indices]), editor.constant([1])]
@@ -40,9 +43,12 @@ def gather_nd_as_slice(editor: Editor, node: ir.Node) -> str | None:
     shape, *others = {facts.shape(part) for part in join.inputs}
     if others or not shape or shape[-1] != 1 or attribute(join, "axis") not in (-1, len(shape) - 1):
         return None
+    try:
+        coordinates = [_strides(editor, part, MAX_DEPTH) for part in join.inputs]
+    except OverflowError:
+        return None
     last, axes = len(shape) - 1, []
-    for part in join.inputs:
-        strides = _strides(editor, part, MAX_DEPTH)
+    for strides in coordinates:
         if strides is None or [stride for stride in strides if stride != 0] not in ([], [1]):
             return None
         axes.append(strides.index(1) if 1 in strides else last)
@@ -60,9 +66,11 @@ def gather_nd_as_slice(editor: Editor, node: ir.Node) -> str | None:
 def _may_change(editor: Editor, node: ir.Node) -> bool:
     """A table stays: its slice would have a length that is not proven to be that of the indices."""
     facts, (data, indices) = editor.facts, node.inputs
-    is_on_host = facts.is_constant(data) or facts.is_shape_data(data)
     return editor.opset >= 14 and not (
-        is_on_host or facts.is_constant(indices) or is_quantized(node)
+        facts.is_constant(data)
+        or facts.is_constant(indices)
+        or facts.is_shape_data(data)
+        or is_quantized(node)
     )
 
 

@@ -251,20 +251,23 @@ class Symbols:
                         atom.low = 1
                         self.learnt_late |= self.doubted_zero
 
-    def require_at_least(self, dim: Dim, least: int) -> None:
-        """Records a lower bound that holds in every run that succeeds, if it is one atom's."""
+    def require_at_least(self, dim: Dim, least: int, room: int) -> None:
+        """Records a lower bound that holds in every run that succeeds, if it is one atom's.
+
+        An input's example that proves too small becomes `room` times its bound.
+        """
         offset = terms_of(dim).get((), 0)
         atom, least = atom_of(dim - offset), least - offset
         if atom is None or atom.low >= least:
             return
         self.learnt_late |= self.doubted_sign or (self.doubted_zero and atom.low <= 0 < least)
         atom.low = least
-        if not atom.kind and atom.example < least:  # Such as the samples of a sound.
-            atom.example, self.learnt_late = min(32 * least, MAX_EXAMPLE), True
+        if not atom.kind and atom.example < least:
+            atom.example, self.learnt_late = min(room * least, MAX_EXAMPLE), True
         if atom.kind == "div" and least > 0:
             dividend, divisor = map(resolve, atom.arguments)
             if isinstance(divisor, int) and divisor > 0:
-                self.require_at_least(dividend, least * divisor)
+                self.require_at_least(dividend, least * divisor, room)
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         if a == b or b == 1:

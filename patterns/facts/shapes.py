@@ -104,7 +104,8 @@ def _windows(site: Site, lengths: Shape, kernel: Shape) -> Shape:
         else:
             slack = length + padding - reach
             if site.always_runs and not pooling:
-                symbols.require_at_least(slack, 0)
+                # A sound is many windows long, and an image only a few wide.
+                symbols.require_at_least(slack, 0, room=32 if count == 1 else 2)
             # Both forms are right, since a negative slack fails. Where the bound above cannot be
             # recorded, this choice still gives the spelling of torch's exporter.
             offset = terms_of(slack).get((), 0)
