@@ -175,9 +175,18 @@ def _around_products(steps: Steps, facts: Facts) -> Reasons:
             tail += [bias] if bias and is_op(bias, "Add") and _has_constant(bias, facts) else []
             yield from ((n, "ONNX Runtime fuses it into the integer MatMul") for n in tail if n)
         elif is_op(node, "Transpose") and swaps_last_axes(node, facts):
-            users = node.outputs[0].consumers()
+            scale = _only_user(node)
+            chain = [node, scale] if scale and _is_scale(scale, facts) else [node]
+            users = chain[-1].outputs[0].consumers()
             if users and all(is_op(user, "MatMul", "Gemm") for user in users):
-                yield node, "ONNX Runtime folds it into the MatMul"
+                yield from ((n, "ONNX Runtime folds it into the MatMul") for n in chain)
+
+
+def _is_scale(node: ir.Node, facts: Facts) -> bool:
+    """Whether it is a Mul or Div by a constant number, for a MatMul alone."""
+    numbers = node.inputs if is_op(node, "Mul") else node.inputs[1:] if is_op(node, "Div") else ()
+    is_plain = any(facts.is_constant(value) and facts.shape(value) == () for value in numbers)
+    return is_plain and _is_op(_only_user(node), "MatMul")
 
 
 def swaps_last_axes(node: ir.Node, facts: Facts) -> bool:

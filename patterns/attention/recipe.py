@@ -57,6 +57,7 @@ class Recipe:
     mask: str  # All masks' joint axes, of b, h, s (queries) and t (keys); 1 if absent, ? if unsure.
     finite: bool  # The mask holds no minus infinity.
     zeroes_nan: bool  # A row with nothing to attend to gives zeros instead of NaN.
+    group: int = 1  # Above 1, this many heads share a key and a value that arrive unrepeated.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))

@@ -47,7 +47,7 @@ def swap_attention(function: onnx.FunctionProto) -> onnx.FunctionProto | None:
 
 def is_swappable(recipe: Recipe) -> bool:
     """Whether ONNX Runtime's op can take the body's place on CUDA."""
-    return _is_expressible(recipe) and _suits_cuda(recipe)
+    return recipe.group == 1 and _is_expressible(recipe) and _suits_cuda(recipe)
 
 
 def _is_expressible(recipe: Recipe) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxfuse.custom_ops.functions import DRAFT_DOMAIN, PROVIDERS_KEY, REPLACED_KEY
+from onnxfuse.patterns.attention.groups import Grouper
 from onnxfuse.patterns.attention.match import Match, find_attention
 from onnxfuse.patterns.attention.recipe import ATTENTION_KEY, Recipe
 from onnxfuse.patterns.attention.swap import is_swappable
@@ -70,12 +71,12 @@ def wrap_all(
     functions: dict[_Outline, ir.Function] = {}
     for root, graph, softmaxes in candidates:
         editor = Editor(model, root, graph, facts, names[root], keep)
-        calls = []
+        calls, grouper = [], Grouper(editor, promised)
         for softmax in softmaxes:
             # Below opset 9 a body can hold no integer constant.
             usable = editor.opset >= 9 and editor.producer(softmax.outputs[0], "Softmax")
             if usable and (match := find_attention(editor, promised, softmax)):
-                result = match.nodes[-1].outputs[0]
+                result, match = match.nodes[-1].outputs[0], grouper.without_repeats(match)
                 call = _wrap(editor, _with_query_by_sequence(editor, match), functions)
                 facts.copy(result, call.outputs[0])
                 promised.copy(result, call.outputs[0])

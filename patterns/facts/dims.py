@@ -196,6 +196,15 @@ def zero_implies_zero(cause: Dim, effect: Dim) -> bool:
     return _factors(cause) <= _factors(effect) or divide_exactly(effect, cause) is not None
 
 
+def broadcast_members(*dims: Dim) -> set[Dim]:
+    """The dimensions, other than 1, that these were broadcast from."""
+    members: set[Dim] = set()
+    for dim in dims:
+        atom = atom_of(dim)
+        members.update(map(resolve, atom.arguments) if atom and atom.kind == "broadcast" else [dim])
+    return members - {1}
+
+
 class Symbols:
     """Makes atoms, so that the same function of the same dimensions is the same atom."""
 
@@ -276,13 +285,8 @@ class Symbols:
             return b
         if isinstance(a, int):
             return a
-        members: set[Dim] = set()
-        for dim in (a, b):
-            atom = atom_of(dim)
-            members.update(
-                map(resolve, atom.arguments) if atom and atom.kind == "broadcast" else [dim]
-            )
-        members = {dim for dim in members if dim != 1 and not _is_capped(dim, members)}
+        members = broadcast_members(a, b)
+        members = {dim for dim in members if not _is_capped(dim, members)}
         if len(members) == 1:
             return members.pop()
         if len(members) > MAX_TERMS:
