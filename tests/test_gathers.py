@@ -136,3 +136,19 @@ def test_random_indices_take_the_same_elements(random):
         except REFUSALS:
             continue
         np.testing.assert_array_equal(truth(result, given)[0], expected, strict=True)
+
+
+def test_a_mask_over_a_cache_and_new_tokens_is_checked():
+    model = parse(
+        """g (float[B,S] x, float[B,P] past, int64[B,T] mask) => (float[] y) {
+        batch = Shape<end = 1>(x)  new = Shape<start = 1>(x)  old = Shape<start = 1>(past)
+        total = Add(new, old)  size = Concat<axis = 0>(batch, total)
+        wide = Cast<to = 1>(mask)  cut = Slice(wide, origin, size)  turned = Tanh(cut)
+        both = Concat<axis = 1>(past, x)  y = Mul(turned, both)
+    }""",
+        origin=[0, 0],
+    )
+
+    regions = onnxfuse.optimize(model).report.regions
+
+    assert {region.is_checked for region in regions} == {True}

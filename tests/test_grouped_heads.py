@@ -10,8 +10,8 @@ from support import assert_close, normal, op_types, parse, random_feeds, truth
 import onnxfuse
 from onnxfuse.patterns.attention import swap_attention
 
-CACHED = """float[B,6,S,8] q, float[B,2,S,8] new, float[B,2,P,8] old_keys, float[B,2,P,8] old_values,
-    float[S,T] mask"""
+CACHED = """float[B,6,S,8] q, float[B,2,S,8] new, float[B,2,P,8] old_keys,
+    float[B,2,P,8] old_values, float[S,T] mask"""
 APPEND = "keys = Concat<axis = 2>(old_keys, new)  values = Concat<axis = 2>(old_values, new)"
 ATTEND = """turned = Transpose<perm = [0, 1, 3, 2]>(k)  scaled = Mul(turned, scale)
     s = MatMul(q, scaled)  m = Add(s, mask)  p = Softmax<axis = 3>(m)  y = MatMul(p, v)"""
@@ -77,7 +77,9 @@ def test_heads_may_be_repeated_before_they_are_turned(runner):
         f"{repeats} {turns} {ATTEND}",
     )
 
-    assert not copies_in(result := fuse(model))
+    result = fuse(model)
+
+    assert not copies_in(result)
     runner.check(model, result, **STEP)
 
 
@@ -92,14 +94,18 @@ def test_a_repeat_is_not_kept_for_the_width_of_the_mask(runner):
         one=[1],
     )
 
-    assert not copies_in(result := fuse(model))
+    result = fuse(model)
+
+    assert not copies_in(result)
     runner.check(model, result, **STEP | {"T": 12})
 
 
 def test_a_repeat_that_is_an_output_stays_one(runner):
     model = model_of(CACHED, f"{APPEND} {REPEAT} {ATTEND}", outputs="float[] y, float[] k")
 
-    assert copies_in(result := fuse(model)) == ["Expand"]
+    result = fuse(model)
+
+    assert copies_in(result) == ["Expand"]
     runner.check(model, result, **STEP)
 
 
@@ -115,9 +121,11 @@ def test_ort_s_op_keeps_its_copies_for_more_than_one_query(cpu, rows, is_swapped
         f"float[B,6,{rows},8] q, float[B,2,T,8] keys, float[B,2,T,8] values",
         REPEAT + ATTEND.replace("Add(s, mask)", "Identity(s)"),
     )
-    result, feeds = fuse(model), random_feeds(model, **STEP)
+    optimized, feeds = onnxfuse.optimize(model), random_feeds(model, **STEP)
+    result = optimized.model_proto
 
     assert bool(copies_in(result)) == any(map(swap_attention, result.functions)) == is_swapped
+    assert ("ORT's op" in str(optimized.report)) == is_swapped
     assert_close(cpu.session(result).run(None, feeds), truth(model, feeds))
 
 
@@ -125,7 +133,9 @@ def test_heads_that_take_turns_are_no_groups(runner):
     """Copies of the whole, so that the query's heads 0, 2 and 4 share a key."""
     model = model_of(CACHED, f"{APPEND} {REPEAT} {ATTEND}", after1=[1], copies1=[1, 3, 1, 1, 1])
 
-    assert len(copies_in(result := fuse(model))) == 2
+    result = fuse(model)
+
+    assert len(copies_in(result)) == 2
     runner.check(model, result, **STEP)
 
 
@@ -137,7 +147,8 @@ def test_a_repeat_may_stretch_the_batch_against_its_name(runner, source, copies)
         for x, y in (("keys", "k"), ("values", "v"))
     )
     model = model_of(
-        "float[B,6,3,8] q, float[B,2,7,8] keys, float[B,2,7,8] values, float[3,7] mask, float[B] other",
+        """float[B,6,3,8] q, float[B,2,7,8] keys, float[B,2,7,8] values, float[3,7] mask,
+        float[B] other""",
         f"""batch = Shape<end = 1>({source})  wide = Concat<axis = 0>(batch, parts)
         joined = Concat<axis = 0>(batch, whole) {repeats} {ATTEND}""",
         parts=[2, 3, 7, 8],
@@ -146,7 +157,9 @@ def test_a_repeat_may_stretch_the_batch_against_its_name(runner, source, copies)
     feeds = random_feeds(model, B=1)
     feeds[source] = normal(4, *feeds[source].shape[1:])
 
-    assert len(copies_in(result := fuse(model))) == copies
+    result = fuse(model)
+
+    assert len(copies_in(result)) == copies
     runner.check(model, result, feeds)
 
 

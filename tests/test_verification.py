@@ -267,6 +267,13 @@ def test_other_differences_are_explained(other, cause):
     assert cause in str(result)
 
 
+def test_outputs_of_different_shapes_are_not_called_equal():
+    result = verify(unary("y = Abs(x)"), unary("y = Concat<axis = 0>(x, x)", "float[16] y"))
+
+    assert result.outputs[0].error == np.inf
+    assert result.to_dict()["outputs"][0]["error"] is None
+
+
 def test_sequence_outputs_are_compared():
     def model(op):
         return unary(f"t = {op}(x) y = SequenceConstruct(x, t)", "seq(float[8]) y")

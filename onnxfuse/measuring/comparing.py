@@ -1,5 +1,6 @@
 """Whether two results agree: same shape, type and places of NaN and Inf, and close numbers."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ class Comparison:
 
     Attributes:
         problem: How the results disagree, in words, or None if they agree.
-        error: The largest difference between two finite elements.
+        error: The largest difference between two finite elements. Infinite if the types or the
+            shapes differ.
     """
 
     problem: str | None
@@ -41,9 +43,10 @@ def compare(
     must be in the same places, except where `atol` is infinite. The sign of a zero is ignored.
     """
     if actual.dtype != expected.dtype:
-        return Comparison(f"has the type {actual.dtype}, not {expected.dtype}")
+        return Comparison(f"has the type {actual.dtype}, not {expected.dtype}", math.inf)
     if actual.shape != expected.shape:
-        return Comparison(f"has the shape {list(actual.shape)}, not {list(expected.shape)}")
+        problem = f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
+        return Comparison(problem, math.inf)
     if np.array_equal(actual, expected):
         return Comparison(None)
     default = tolerance(expected.dtype)

@@ -32,7 +32,8 @@ class OutputCheck:
 
     Attributes:
         name: The output's name.
-        error: The largest difference between the models' finite values.
+        error: The largest difference between the models' finite values. It is infinite if the
+            output is missing, or has another type or shape.
         noise: The largest difference that rounding was seen to make in the first model. It is
             measured only as far as needed to explain `error`, and is infinite if rounding changes
             the output's shape or the places of its NaNs.
@@ -75,10 +76,10 @@ class Verification(Summary):
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """`ok` and the attributes, for JSON. An infinite noise becomes None."""
+        """`ok` and the attributes, for JSON. An infinite error or noise becomes None."""
         fields = {"ok": self.ok, **dataclasses.asdict(self)}
         for output in fields["outputs"]:
-            output["noise"] = output["noise"] if math.isfinite(output["noise"]) else None
+            output |= {key: None for key in ("error", "noise") if math.isinf(output[key])}
         return fields
 
     def _parts(self) -> Iterator[str | list[list[str]]]:
@@ -224,7 +225,7 @@ def _compare(
 
     def check(name: str, noise: float) -> OutputCheck:
         if name not in actual:
-            return OutputCheck(name, 0.0, noise, "is missing")
+            return OutputCheck(name, math.inf, noise, "is missing")
         chaotic = noise and noise > rounding.typical(truth[name])
         allowed = noise * _CHAOS_MARGIN if chaotic else noise
         found = rounding.judge(actual[name], truth[name], precision, allowed)

@@ -186,10 +186,14 @@ def _drop_wrong(plan: GraphPlan, findings: Findings, report: Report) -> None:
         region.inner = list(filter(is_right, region.inner))
 
 
+def _is_swappable(function: ir.Function) -> bool:
+    return attention.swap_attention(ir.serde.serialize_function(function)) is not None
+
+
 def _describe(rewriter: rewriting.Rewriter, findings: Findings) -> list[RegionReport]:
     reports = [
-        RegionReport(function.name, "Attention", (), (), count, nodes, 0)
-        for function, (count, nodes) in rewriter.attention_calls.items()
+        RegionReport(f.name, "Attention", (), (), *counts, 0, is_swappable=_is_swappable(f))
+        for f, counts in rewriter.attention_calls.items()
     ]
     for name, uses in rewriter.uses.items():
         first, outer = uses[0].region, [use.region for use in uses if not use.is_nested]

@@ -30,6 +30,8 @@ class RegionReport:
     is_nested: bool = False
     """Whether it only occurs inside other regions, and runs where those do not."""
     is_checked: bool = False
+    is_swappable: bool = False
+    """Whether it is an attention that ONNX Runtime's own op runs on CUDA."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class Report(Summary):
                 nodes[region.kind] += region.count * region.nodes
                 saved[region.kind] += region.bytes_saved
                 places.setdefault(region.kind, set()).update(region.providers)
+        swappable = {region.kind for region in self.regions if region.is_swappable}
         kinds = sorted(counts, key=lambda kind: (-saved[kind], -nodes[kind], kind))
         groups = {kind: [kind] for kind in kinds[:_MOST_ROWS]}
         if rest := kinds[_MOST_ROWS:]:
@@ -117,7 +120,8 @@ class Report(Summary):
                 label,
                 *(f"{sum(column[kind] for kind in group):,}" for column in (counts, nodes)),
                 _size(sum(saved[kind] for kind in group)),
-                " ".join(sorted(set().union(*(places[kind] for kind in group)))) or "ORT's op",
+                " ".join(sorted(set().union(*(places[kind] for kind in group))))
+                or ("ORT's op on cuda" if swappable.intersection(group) else "its body"),
             ]
             for label, group in groups.items()
         ]

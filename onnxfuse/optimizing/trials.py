@@ -61,8 +61,11 @@ def trials(
         lambda dim, _: dims.example(dim, lambda _: _ROOMY),
         lambda dim, _: dims.example(dim, lambda _: 1),
     ]
-    for resize in proven if as_proven else loose[has_shapes:] + proven:
-        shapes = [_shape(value, facts, resize) for value, _ in inputs]
+    cut = {value for value, _ in inputs if _is_sliced(value)}
+    attempts = [(way, 1) for way in (proven if as_proven else loose[has_shapes:] + proven)]
+    # A decoder's mask has to cover its cache and its new tokens together.
+    for resize, slack in attempts + [(proven[2], 2)] * bool(cut):
+        shapes = [_shape(v, facts, resize, slack if v in cut else 1) for v, _ in inputs]
         made = (math.prod(_shape(value, facts, resize)) for value in results)
         if sum(map(math.prod, shapes)) <= most and max(made, default=0) <= 4 * most:
             rng = np.random.default_rng(0)
@@ -85,10 +88,24 @@ def product_trials(dtype: DType) -> Iterator[list[Arrays]]:
     yield [[draw(rows, depth), draw(depth, 150)] for rows in (3, 17)]
 
 
-def _shape(value: ir.Value, facts: Facts, resize: _Resizing) -> tuple[int, ...]:
+def _is_sliced(value: ir.Value) -> bool:
+    forms = [value]
+    for form in forms:
+        users = [user for user, position in form.uses() if position == 0]
+        if any(user.op_type == "Slice" for user in users):
+            return True
+        forms += [user.outputs[0] for user in users if user.op_type in ("Cast", "Reshape")]
+    return False
+
+
+def _shape(value: ir.Value, facts: Facts, resize: _Resizing, slack: int = 1) -> tuple[int, ...]:
+    """`slack` multiplies the dynamic dimensions."""
     shape = facts.shape(value)
     shape = _SMALL_DIMS[1::-1] if shape is None else shape
-    sizes = (resize(dim, len(shape) - 1 - axis) for axis, dim in enumerate(shape))
+    sizes = (
+        resize(dim, len(shape) - 1 - axis) * (1 if isinstance(dim, int) else slack)
+        for axis, dim in enumerate(shape)
+    )
     return tuple(max(size, int(dim != 0)) for size, dim in zip(sizes, shape, strict=True))
 
 
