@@ -143,8 +143,8 @@ def test_a_mask_over_a_cache_and_new_tokens_is_checked():
         """g (float[B,S] x, float[B,P] past, int64[B,T] mask) => (float[] y) {
         batch = Shape<end = 1>(x)  new = Shape<start = 1>(x)  old = Shape<start = 1>(past)
         total = Add(new, old)  size = Concat<axis = 0>(batch, total)
-        wide = Cast<to = 1>(mask)  cut = Slice(wide, origin, size)  turned = Tanh(cut)
-        both = Concat<axis = 1>(past, x)  y = Mul(turned, both)
+        wide = Cast<to = 1>(mask)  cut = Slice(wide, origin, size)  all = Reshape(cut, size)
+        turned = Tanh(all)  both = Concat<axis = 1>(past, x)  y = Mul(turned, both)
     }""",
         origin=[0, 0],
     )
