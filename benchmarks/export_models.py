@@ -74,12 +74,12 @@ def detector() -> Export:
     return Call(nn.Sequential(*stages), decode), {"x": torch.randn(1, 3, 640, 640)}
 
 
-def decoder() -> Export:
-    """One step of a Llama, with a cache of 127 tokens."""
+def decoder(cached: int, key_heads: int) -> Export:
+    """One step of a Llama with eight heads, after `cached` tokens."""
     layers = 8
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "vocab_size": 8000}
     config = hf.LlamaConfig(
-        num_hidden_layers=layers, num_attention_heads=8, num_key_value_heads=4, **sizes
+        num_hidden_layers=layers, num_attention_heads=8, num_key_value_heads=key_heads, **sizes
     )
 
     def step(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> Any:
@@ -91,9 +91,9 @@ def decoder() -> Export:
 
     inputs = {
         "input_ids": torch.tensor([[7]]),
-        "attention_mask": torch.ones(1, 128, dtype=torch.int64),
+        "attention_mask": torch.ones(1, cached + 1, dtype=torch.int64),
     }
-    inputs |= {f"past_{number}": torch.randn(1, 4, 127, 64) for number in range(2 * layers)}
+    inputs |= {f"past_{n}": torch.randn(1, key_heads, cached, 64) for n in range(2 * layers)}
     return Call(hf.LlamaForCausalLM(config), step), inputs
 
 
@@ -115,7 +115,8 @@ MODELS: dict[str, Callable[[], Export]] = {
     "swin": lambda: encoder(hf.SwinConfig(attn_implementation="eager"), 1, 3, 224, 224),
     "whisper": lambda: encoder(hf.WhisperConfig(), 1, 80, 3000),
     "wav2vec2": lambda: encoder(hf.Wav2Vec2Config(num_hidden_layers=6, **SMALL), 1, 32000),
-    "decoder": decoder,
+    "decoder": lambda: decoder(127, 4),
+    "decoder_long": lambda: decoder(4095, 2),
 }
 
 

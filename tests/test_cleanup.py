@@ -141,6 +141,17 @@ def test_a_flattened_transpose_is_one_transpose():
     check(model, "Transpose", *SIZES[:2])
 
 
+def test_a_flattened_transpose_may_be_parted_in_another_way():
+    model = parse(
+        """g (float[2,3,5,4] x) => (float[] y) {
+            a = Reshape(x, flat)  b = Transpose<perm = [0, 2, 1]>(a)  y = Reshape(b, full)
+        }""",
+        flat=[6, 5, 4],
+        full=[1, 3, 2, 4, 5],
+    )
+    check(model, "Reshape Transpose", {})
+
+
 def test_a_gemm_between_reshapes_is_a_matmul():
     body = f"""{DIMS} rows = Reshape(x, flat)  out = Gemm(rows, w, b)
         target = Concat<axis = 0>(n, s, width)  y = Reshape<allowzero = 1>(out, target)"""

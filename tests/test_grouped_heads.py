@@ -190,3 +190,12 @@ def test_ort_s_product_turns_and_scales_a_cache_in_place(runner):
     ran = runner.check(model, fuse(model), **STEP)
 
     assert sorted(ran) == ["AddSoftmax", "FusedMatMul", "MatMul"]
+
+
+@pytest.mark.parametrize("scaling", ["Mul(scale, given)", "Div(given, scale)"])
+def test_ort_s_product_takes_in_the_scale_of_grouped_queries(runner, scaling):
+    model = model_of(CACHED.replace(" q,", " given,"), f"q = {scaling} {APPEND} {REPEAT} {ATTEND}")
+
+    ran = runner.check(model, fuse(model), **STEP)
+
+    assert "Div" not in ran and ran.count("Mul") == 1  # The one that makes a target.

@@ -5,7 +5,7 @@ be more rows of one product: [batch, heads, rows, depth] is [batch, key heads, g
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -62,8 +62,7 @@ class Grouper:
         sides = zip(products, (recipe.key, recipe.value), (key, value), strict=True)
         for product, operand, repeat in sides:
             self._bypass(product, inputs[operand.input], repeat.source, nodes)
-            place = nodes.index(product)
-            nodes[place:place] = self._fold(product, *self._targets[kind])
+            self._fold(product, nodes, *self._targets[kind])
             inputs[operand.input] = repeat.source
             if repeat.nodes:
                 self._measure_source(repeat, operand.layout.index("h"))
@@ -135,26 +134,49 @@ class Grouper:
         facts, path, reader, position = self.editor.facts, [], product, 1
         while (value := reader.inputs[position]) is not repeated:
             path.append(reader := next(node for node in inside if node.outputs[0] is value))
-            position = int(facts.size(reader.inputs[0]) == 1)
+            position = self._data_position(reader)
         reader.replace_input_with(position, source)
         shape = facts.shape(source) or ()
         for node in reversed(path):
             shape = tuple(shape[axis] for axis in attribute(node, "perm", range(4)))
-            (result,) = node.outputs
-            result.name = self.editor.names.fresh(f"{result.name}_unrepeated")
-            facts.record(result, Info(facts.dtype(source), shape))
+            self._reshaped(node.outputs[0], shape)
 
-    def _fold(self, product: ir.Node, fold: ir.Value, unfold: ir.Value) -> list[ir.Node]:
-        """Makes a product the Reshape of a folded one, and returns the nodes before it."""
-        editor, facts, (left, right) = self.editor, self.editor.facts, product.inputs
-        folded = editor.insert(product, "Reshape", [left, fold])
-        result = editor.insert(product, "MatMul", [folded, right])
+    def _data_position(self, node: ir.Node) -> int:
+        """Which input of a Transpose, or of a Mul or Div by a number, is the tensor."""
+        return int(self.editor.facts.size(node.inputs[0]) == 1)
+
+    def _reshaped(self, value: ir.Value, shape: Shape) -> None:
+        """Under its old name, `verify` would compare it with what it was."""
+        value.name = self.editor.names.fresh(f"{value.name}_grouped")
+        self.editor.facts.record(value, Info(self.editor.facts.dtype(value), shape))
+
+    def _fold(
+        self, product: ir.Node, inside: list[ir.Node], fold: ir.Value, unfold: ir.Value
+    ) -> None:
+        """Folds a product's left factor and unfolds its result, with new nodes `inside`."""
+        editor, facts, left = self.editor, self.editor.facts, product.inputs[0]
         _, heads, rows, _ = facts.items(fold) or ()
-        for new, old in ((folded, left), (result, product.outputs[0])):
-            batch, *_, columns = facts.shape(old) or ()
-            facts.record(new, Info(facts.dtype(old), (batch, heads, rows, columns)))
+
+        def folded(value: ir.Value | None) -> Shape:
+            batch, *_, columns = facts.shape(value) or ()
+            return batch, heads, rows, columns
+
+        def insert(user: ir.Node, op_type: str, *inputs: ir.Value | None, like: Any) -> ir.Value:
+            result = editor.insert(user, op_type, inputs)
+            facts.record(result, Info(facts.dtype(like), folded(like)))
+            inside.insert(inside.index(user), cast(ir.Node, result.producer()))
+            return result
+
+        # A scale stays beside the product, which takes it in.
+        reader, position = product, 0
+        if (scale := editor.producer(left, "Mul", "Div")) and scale in inside:
+            reader, position = scale, self._data_position(scale)
+        given = reader.inputs[position]
+        reader.replace_input_with(position, insert(reader, "Reshape", given, fold, like=left))
+        if reader is not product:
+            self._reshaped(reader.outputs[0], folded(left))
+        result = insert(product, "MatMul", *product.inputs, like=product.outputs[0])
         editor.rewrite(product, "Reshape", [result, unfold])
-        return [node for new in (folded, result) if (node := new.producer())]
 
     def _measure_source(self, repeat: _Repeat, axis: int) -> None:
         """Spares a repeat whose shape alone is read, as for the width of a mask."""

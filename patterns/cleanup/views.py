@@ -122,7 +122,10 @@ def merge_transposes(editor: Editor, node: ir.Node) -> str | None:
 
 
 def transpose_in_place(editor: Editor, join: ir.Node) -> str | None:
-    """Joining axes, transposing and parting the same axes again is one Transpose."""
+    """Joining axes, transposing and parting the same axes again is one Transpose.
+
+    If the leading axis is parted in another way than it was joined, a Reshape does that first.
+    """
     transpose = editor.only_user(join.outputs[0])
     if transpose is None or transpose.op_type != "Transpose" or is_quantized(join):
         return None
@@ -133,6 +136,21 @@ def transpose_in_place(editor: Editor, join: ir.Node) -> str | None:
     before, joined = facts.shape(join.inputs[0]), facts.shape(join.outputs[0])
     if not before or not joined or not perm or len(perm) != len(joined):
         return None
+    source, after = join.inputs[0], facts.shape(node.outputs[0]) or ()
+    if (axes := _parted_permutation(before, joined, perm, after)) is None:
+        parted = (*after[: len(after) - len(joined) + 1], *joined[1:])
+        axes = _parted_permutation(parted, joined, perm, after) if perm[0] == 0 else None
+        if axes is None or (target := constant_target(before, parted)) is None:
+            return None
+        source = editor.insert(node, "Reshape", [source, editor.constant(target)])
+    editor.rewrite(node, "Transpose", [source], {"perm": axes})
+    return "views merged"
+
+
+def _parted_permutation(
+    before: Shape, joined: Shape, perm: list[int], after: Shape
+) -> list[int] | None:
+    """What turns `before` into `after`, if `joined` only joins its axes and goes through `perm`."""
     groups, end = [], 0
     for dim in joined:
         start = end
@@ -143,10 +161,7 @@ def transpose_in_place(editor: Editor, join: ir.Node) -> str | None:
             return None
         groups.append(range(start, end))
     axes = [axis for group in perm for axis in groups[group]]
-    if end != len(before) or tuple(before[axis] for axis in axes) != facts.shape(node.outputs[0]):
-        return None
-    editor.rewrite(node, "Transpose", join.inputs[:1], {"perm": axes})
-    return "views merged"
+    return axes if end == len(before) and tuple(before[axis] for axis in axes) == after else None
 
 
 def unflatten_gemm(editor: Editor, node: ir.Node) -> str | None:
