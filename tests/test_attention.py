@@ -147,6 +147,11 @@ def test_a_fill_that_adding_cannot_imitate_is_not_swapped():
     check(model, feeds_with_an_empty_row(model), is_swapped=False)
 
 
+def test_capped_scores_are_not_swapped():
+    model = self_attention("", f"{SCORES} c = Tanh(s)  m = Div(c, scale) {SOFTMAX}")
+    check(model, random_feeds(model, B=3, S=5), is_swapped=False)
+
+
 @pytest.mark.parametrize("shared", [1, 2])
 def test_a_cache_and_a_shared_head(shared):
     model = model_of(

@@ -69,6 +69,17 @@ def test_a_mask_may_stretch_one_query(runner):
     runner.check(model, fuse(model), **STEP | {"S": 1, "R": 3, "T": 5})
 
 
+def test_capped_scores_as_in_gemma_2(runner):
+    capped = "d = Div(s, limit)  t = Tanh(d)  c = Mul(t, limit)  m = Add(c, mask)"
+    body = f"{APPEND} {REPEAT} {ATTEND.replace('m = Add(s, mask)', capped)}"
+    model = model_of(CACHED, body, limit=np.float32(2))
+
+    result = fuse(model)
+
+    assert not copies_in(result)
+    runner.check(model, result, **STEP)
+
+
 def test_heads_may_be_repeated_before_they_are_turned(runner):
     repeats = repeat("x", "k4", axis=2) + repeat("z", "v4", axis=2)
     turns = "k = Transpose<perm = [0, 2, 1, 3]>(k4)  v = Transpose<perm = [0, 2, 1, 3]>(v4)"

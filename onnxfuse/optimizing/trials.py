@@ -1,7 +1,8 @@
 """Seeded inputs on which to try a region's kernel."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,12 @@ def trials(
         lambda dim, _: dims.example(dim, lambda _: _ROOMY),
         lambda dim, _: dims.example(dim, lambda _: 1),
     ]
-    cut = {value for value, _ in inputs if _is_sliced(value)}
-    attempts = [(way, 1) for way in (proven if as_proven else loose[has_shapes:] + proven)]
     # A decoder's mask has to cover its cache and its new tokens together.
-    for resize, slack in attempts + [(proven[2], 2)] * bool(cut):
-        shapes = [_shape(v, facts, resize, slack if v in cut else 1) for v, _ in inputs]
+    cut = {dim for v, _ in inputs if _is_sliced(v) for dim in (facts.shape(v) or ())[-1:]}
+    if cut := {dim for dim in cut if not isinstance(dim, int)}:
+        proven += [functools.partial(_doubled, cut, resize) for resize in proven]
+    for resize in proven if as_proven else loose[has_shapes:] + proven:
+        shapes = [_shape(value, facts, resize) for value, _ in inputs]
         made = (math.prod(_shape(value, facts, resize)) for value in results)
         if sum(map(math.prod, shapes)) <= most and max(made, default=0) <= 4 * most:
             rng = np.random.default_rng(0)
@@ -98,14 +100,14 @@ def _is_sliced(value: ir.Value) -> bool:
     return False
 
 
-def _shape(value: ir.Value, facts: Facts, resize: _Resizing, slack: int = 1) -> tuple[int, ...]:
-    """`slack` multiplies the dynamic dimensions."""
+def _doubled(chosen: Collection[Dim], resize: _Resizing, dim: Dim, back: int) -> int:
+    return resize(dim, back) * (2 if dim in chosen else 1)
+
+
+def _shape(value: ir.Value, facts: Facts, resize: _Resizing) -> tuple[int, ...]:
     shape = facts.shape(value)
     shape = _SMALL_DIMS[1::-1] if shape is None else shape
-    sizes = (
-        resize(dim, len(shape) - 1 - axis) * (1 if isinstance(dim, int) else slack)
-        for axis, dim in enumerate(shape)
-    )
+    sizes = (resize(dim, len(shape) - 1 - axis) for axis, dim in enumerate(shape))
     return tuple(max(size, int(dim != 0)) for size, dim in zip(sizes, shape, strict=True))
 
 

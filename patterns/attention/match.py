@@ -16,6 +16,7 @@ from onnxfuse.patterns.facts import Facts
 from onnxfuse.patterns.facts.dims import Dim, Shape, divide_exactly
 
 MAX_STEPS = 8  # Nodes between the first product and the Softmax, or before an operand.
+_BETWEEN = ("Add", "Cast", "Div", "Mul", "Reshape", "Tanh", "Where")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
 
@@ -172,7 +173,7 @@ class _Matcher:
 
     def _path_to_product(self, value: ir.Value | None, budget: int) -> list[ir.Node] | None:
         """The nodes from a product to `value`."""
-        node = self._private(value, "Add", "Cast", "Div", "Mul", "Reshape", "Where", *PRODUCTS)
+        node = self._private(value, *_BETWEEN, *PRODUCTS)
         if node is None or not budget or self.editor.facts.dtype(value) not in _FLOATS:
             return None
         if node.op_type in PRODUCTS:
@@ -189,6 +190,9 @@ class _Matcher:
             others = [value for value in node.inputs if value is not scores]
             if node.op_type in ("Cast", "Reshape"):
                 _require(facts.dtype(node.outputs[0]) in (dtype, ir.DataType.FLOAT))
+            elif node.op_type == "Tanh":  # Gemma 2's cap: limit * tanh(scores / limit).
+                _require(not steps and self._next(node, "Mul", "Div") is not None)
+                steps.append(MaskStep("cap", number=self.scale))
             elif node.op_type in ("Mul", "Div"):
                 operand, factor = self._scaling(node) or _fail()
                 _require(operand is scores)

@@ -28,11 +28,12 @@ class MaskStep:
     """One thing done to the scores.
 
     "add" adds an input. "keep" and "drop" put `number` where a boolean input is false, or true.
-    "scale" multiplies by `number`, and so also the masks before it. A `folded` input's first axis
-    is the batch and the heads in one.
+    "scale" multiplies by `number`, and so also the masks before it. "cap" takes the tanh of the
+    scores, once they are scaled by `number`. A `folded` input's first axis is the batch and the
+    heads in one.
     """
 
-    kind: Literal["add", "keep", "drop", "scale"]
+    kind: Literal["add", "keep", "drop", "scale", "cap"]
     input: int = 0
     number: float = 0.0
     folded: bool = False

@@ -57,7 +57,8 @@ def _is_expressible(recipe: Recipe) -> bool:
     highest = (
         -math.inf if recipe.dtype == "float16" else -1e9 if len(recipe.steps) == 1 else _SWALLOWS
     )
-    return recipe.dtype in _FLOORS and all(fill <= highest for fill in fills)
+    is_capped = any(step.kind == "cap" for step in recipe.steps)
+    return recipe.dtype in _FLOORS and not is_capped and all(fill <= highest for fill in fills)
 
 
 def _suits_cuda(recipe: Recipe) -> bool:
