@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 # In a checkout, this folder would otherwise hide the installed subpackages.
 __path__ = pkgutil.extend_path(__path__, __name__)
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 if TYPE_CHECKING:
     from onnxfuse import ops as ops
