@@ -152,6 +152,33 @@ def test_a_flattened_transpose_may_be_parted_in_another_way():
     check(model, "Reshape Transpose", {})
 
 
+def test_a_flattened_transpose_stays_before_a_target_of_unknown_length():
+    model = parse(
+        """g (float[1,1] x, int64[N] target) => (float[] y) {
+            a = Reshape(x, one)  b = Transpose<perm = [0]>(a)  y = Reshape(b, target)
+        }""",
+        one=[1],
+    )
+    feeds = {"x": normal(1, 1), "target": np.array([1, 1, 1])}
+
+    assert truth(cleaned(model), feeds)[0].shape == (1, 1, 1)
+
+
+@pytest.mark.parametrize("opset", [10, 18])
+@pytest.mark.parametrize("between", ["Identity(t)", "Mul(c, t)", "Div(t, c)"])
+def test_a_transposed_matrix_times_a_vector_is_right_in_an_optimizing_session(cpu, between, opset):
+    model = parse(
+        f"""g (float[N,5,4] x, float[5] v) => (float[] y) {{
+            t = Transpose<perm = [0, 2, 1]>(x)  s = {between}  y = MatMul(s, v)
+        }}""",
+        opset,
+        c=np.float32(3),
+    )
+    feeds = random_feeds(model, N=2)
+
+    assert_close(cpu.session(cleaned(model)).run(None, feeds), truth(model, feeds))
+
+
 def test_a_gemm_between_reshapes_is_a_matmul():
     body = f"""{DIMS} rows = Reshape(x, flat)  out = Gemm(rows, w, b)
         target = Concat<axis = 0>(n, s, width)  y = Reshape<allowzero = 1>(out, target)"""

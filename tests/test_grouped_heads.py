@@ -26,6 +26,11 @@ def repeat(x, y, copy="Expand", axis=1):
 
 
 REPEAT = repeat("keys", "k") + repeat("values", "v")
+STRETCH = "".join(
+    f"""{y}_parted = Unsqueeze({x}, after1)  {y}_copied = Expand({y}_parted, wide)
+    {y} = Reshape<allowzero = 1>({y}_copied, joined)  """
+    for x, y in (("keys", "k"), ("values", "v"))
+)
 
 
 def model_of(inputs, body, dtype=np.float32, opset=18, outputs="float[] y", **more):
@@ -152,16 +157,11 @@ def test_heads_that_take_turns_are_no_groups(runner):
 
 @pytest.mark.parametrize(("source", "copies"), [("q", 0), ("other", 2)])
 def test_a_repeat_may_stretch_the_batch_against_its_name(runner, source, copies):
-    repeats = "".join(
-        f"""{y}_parted = Unsqueeze({x}, after1)  {y}_copied = Expand({y}_parted, wide)
-        {y} = Reshape({y}_copied, joined)  """
-        for x, y in (("keys", "k"), ("values", "v"))
-    )
     model = model_of(
         """float[B,6,3,8] q, float[B,2,7,8] keys, float[B,2,7,8] values, float[3,7] mask,
         float[B] other""",
         f"""batch = Shape<end = 1>({source})  wide = Concat<axis = 0>(batch, parts)
-        joined = Concat<axis = 0>(batch, whole) {repeats} {ATTEND}""",
+        joined = Concat<axis = 0>(batch, whole) {STRETCH} {ATTEND}""",
         parts=[2, 3, 7, 8],
         whole=[6, 7, 8],
     )
@@ -210,3 +210,69 @@ def test_ort_s_product_takes_in_the_scale_of_grouped_queries(runner, scaling):
     ran = runner.check(model, fuse(model), **STEP)
 
     assert "Div" not in ran and ran.count("Mul") == 1  # The one that makes a target.
+
+
+def test_one_cache_may_give_the_length_of_all_as_in_torch_s_exports(runner):
+    model = model_of(
+        CACHED,
+        f"""batch = Shape<end = 1>(q)  rows = Shape<start = 2, end = 3>(q)
+        past = Shape<start = 2, end = 3>(old_values)  length = Add(past, rows)
+        wide = Concat<axis = 0>(batch, parts, length, depth)
+        joined = Concat<axis = 0>(batch, whole, length, depth) {APPEND} {STRETCH} {ATTEND}""",
+        parts=[2, 3],
+        whole=[6],
+        depth=[8],
+    )
+
+    result = fuse(model)
+
+    assert not copies_in(result)
+    runner.check(model, result, **STEP)
+
+
+def test_a_repeat_may_stretch_one_key_to_none(cpu):
+    model = model_of(
+        """float[1,6,3,8] q, float[1,2,T,8] keys, float[1,2,T,8] values, float[3,1] mask,
+        float[T] other""",
+        f"""length = Shape(other)  wide = Concat<axis = 0>(parts, length, depth)
+        joined = Concat<axis = 0>(whole, length, depth) {STRETCH} {ATTEND}""",
+        parts=[1, 2, 3],
+        whole=[1, 6],
+        depth=[8],
+    )
+    feeds = random_feeds(model, T=1) | {"other": normal(0)}
+
+    assert_close(cpu.session(fuse(model)).run(None, feeds), truth(model, feeds))
+
+
+def test_a_repeat_may_have_a_reader_without_outputs():
+    model = model_of(CACHED, f"{APPEND} {REPEAT} {ATTEND}")
+    model.graph.node.append(onnx.helper.make_node("Log", ["k"], [], domain="own"))
+    model.opset_import.append(onnx.helper.make_opsetid("own", 1))
+
+    assert copies_in(fuse(model)) == ["Expand"]
+
+
+def test_layers_in_a_function_that_measure_their_repeats(runner):
+    def layer(n):
+        measured = REPEAT.replace("Mul(v_size, times1)", "Shape(k)").replace(
+            "v_size = Shape(values)", ""
+        )
+        text = f"{measured} {ATTEND}".replace("Reshape(", "Reshape<allowzero = 1>(")
+        return re.sub(r"\b(turned|scaled|[smpkvyq]|[kv]_\w+)\b", rf"\g<1>{n}", text)
+
+    model = parse(
+        f"""g (float[B,6,S,8] q, float[B,2,T,8] keys, float[T] mask) => (float[] y) {{
+            values = Neg(keys)  y = own.Layers(q, keys, values, mask)
+        }}
+        <domain: "own", opset_import: ["": 18]>
+        Layers (q1, keys, values, mask) => (y2) {{
+            after1 = Constant<value_ints = [2]>()  times1 = Constant<value_ints = [1, 3, 1, 1]>()
+            copies1 = Constant<value_ints = [1, 1, 3, 1, 1]>()
+            scale = Constant<value_float = 0.3>()
+            {layer(1)}  q2 = Neg(y1)  {layer(2)}
+        }}""",
+        domains=["own"],
+    )
+
+    runner.check(model, fuse(model, skip=["cleanup"]), **STEP)

@@ -222,3 +222,25 @@ def test_a_reduction_that_no_result_depends_on(runner, reduction):
     }}""")
 
     runner.check(model, onnxfuse.optimize(model, check=False).model_proto, N=3)
+
+
+def test_a_norm_over_a_million_elements_is_not_blamed_for_ort_s_sum():
+    """PoolFormer's GroupNorm at 512 pixels. ONNX Runtime's result is 6e-4 from the exact one."""
+    model = parse(
+        """g (float[1,64,128,128] x, float[1,64,128,128] skip) => (float[] sum, float[] y) {
+            scaled = Mul(scale, x)  sum = Add(skip, scaled)  flat = Reshape(sum, row)
+            norm = InstanceNormalization(flat, one, zero)  back = Reshape(norm, image)
+            y = Add(back, bias)
+        }""",
+        scale=np.full((64, 1, 1), 1e-5, np.float32),
+        bias=normal(64, 1, 1),
+        one=np.ones(1, np.float32),
+        zero=np.zeros(1, np.float32),
+        row=[0, 1, -1],
+        image=[1, 64, 128, 128],
+    )
+
+    report = onnxfuse.optimize(model).report
+
+    assert not report.bugs
+    assert [region.is_checked for region in report.regions] == [True]

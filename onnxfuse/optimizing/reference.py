@@ -96,16 +96,25 @@ class Reference:
         """How `actual` is wrong, unless rounding inside the function explains the difference."""
         bounds = list(map(comparing.tolerance, self._declared))
 
-        def problem(noises: Sequence[Any]) -> str | None:
+        def problem(truth: Arrays, noises: Sequence[Any]) -> str | None:
             results = (
                 comparing.compare(got, wanted, rtol=bound, atol=bound + noise)
-                for got, wanted, bound, noise in zip(actual, expected, bounds, noises, strict=True)
+                for got, wanted, bound, noise in zip(actual, truth, bounds, noises, strict=True)
             )
             return next(
                 (f"output {n} {r.problem}" for n, r in enumerate(results) if r.problem), None
             )
 
-        return problem([0] * len(expected)) and problem(self._noises(inputs, expected))
+        if not problem(expected, [0] * len(expected)):
+            return None
+        found = problem(expected, noises := self._noises(inputs, expected))
+        if found and any((n.domain, n.op_type) in table.REDUCTIONS for n in self.function.node):
+            # Over a million terms, ONNX Runtime's running sum drifts. NumPy adds them in pairs.
+            with contextlib.suppress(Exception):  # onnx's evaluator lacks some ops
+                evaluate = _evaluator(_Draft(self, is_nudged=False).model())
+                exact = self.rounded(evaluate(dict(zip(self.function.input, inputs, strict=True))))
+                return problem(exact, noises) and found
+        return found
 
     def _noises(self, inputs: Arrays, expected: Arrays) -> Arrays:
         draft, rng = _Draft(self, is_nudged=True), np.random.default_rng(0)
@@ -327,6 +336,10 @@ def _runner(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], Array
     with contextlib.suppress(ort.capi.onnxruntime_pybind11_state.NotImplemented):
         session = ort.InferenceSession(model.SerializeToString(), single_threaded(), [CPU])
         return lambda feeds: list(session.run(None, feeds))
+    return _evaluator(model)
+
+
+def _evaluator(model: onnx.ModelProto) -> Callable[[dict[str, NDArray[Any]]], Arrays]:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(model)

@@ -16,7 +16,7 @@ from onnxfuse.patterns.attention.recipe import Operand
 from onnxfuse.patterns.attention.swap import is_swappable
 from onnxfuse.patterns.editing import Editor, attribute, detach
 from onnxfuse.patterns.facts import Facts
-from onnxfuse.patterns.facts.dims import Dim, Shape, broadcast_members
+from onnxfuse.patterns.facts.dims import Dim, Shape, broadcast_members, low
 from onnxfuse.patterns.facts.info import Info
 
 
@@ -51,8 +51,8 @@ class Grouper:
         # ONNX Runtime's op needs the copies, and is worth them for more than one query.
         if not is_readable or (is_swappable(recipe) and rows != 1):
             return match
-        key = self._repeat(match, recipe.key, lefts[0][0])
-        value = self._repeat(match, recipe.value, lefts[1][0])
+        key = self._repeat(match, recipe.key, lefts[0][0], rows)
+        value = self._repeat(match, recipe.value, lefts[1][0], rows)
         if key is None or value is None or key.group != value.group or key.group < 2:
             return match
 
@@ -69,8 +69,8 @@ class Grouper:
         self._drop_unread(key.nodes + value.nodes)
         return Match(nodes, inputs, replace(recipe, group=key.group))
 
-    def _repeat(self, match: Match, operand: Operand, batch: Dim) -> _Repeat | None:
-        """`batch` is that of the product's other factor."""
+    def _repeat(self, match: Match, operand: Operand, batch: Dim, rows: Dim) -> _Repeat | None:
+        """`batch` and `rows` are those of the product's other factor."""
         editor, repeated = self.editor, match.inputs[operand.input]
         if len(operand.layout) != 4 or len(given := editor.facts.shape(repeated) or ()) != 4:
             return None
@@ -93,10 +93,13 @@ class Grouper:
             and copied == (*head, group, *tail)
             and _gives(self.promised, join, (*head[:-1], head[-1] * group, *tail))
         )
-        # Were the promise false, a stretched length would fail the run, but a stretched batch
-        # would go unnoticed. So the product has to stretch the batch by itself.
-        axis = operand.layout.index("b")
-        is_kept = broadcast_members(given[axis]) <= broadcast_members(own[axis], batch)
+        # Were the promise false, more copies of one key would change nothing or fail the run. No
+        # copies for some query would go unnoticed, and so would a batch that only they stretch.
+        b, s = map(operand.layout.index, "bs")
+        lengths = (editor.facts.shape(join.inputs[0]) or ())[s + (s >= cut) :][:1]
+        is_kept = broadcast_members(given[b]) <= broadcast_members(own[b], batch) and any(
+            n == own[s] or low(n) > 0 or low(n - rows) >= 0 for n in (given[s], *lengths)
+        )
         return _Repeat(source, group, [join, copy, part]) if is_repeat and is_kept else None
 
     def _shape_data(
@@ -187,7 +190,7 @@ class Grouper:
         if not _gives(facts, join, wanted):
             return
         for user in join.outputs[0].consumers():
-            if editor.producer(user.outputs[0], "Shape"):
+            if user.op_type == "Shape" and editor.producer(user.outputs[0], "Shape"):
                 part = slice(attribute(user, "start"), attribute(user, "end"))
                 bounds = {name: given.value for name, given in user.attributes.items()}
                 read = self._shape_data(user, "Shape", [repeat.source], shape[part], **bounds)
@@ -200,8 +203,7 @@ class Grouper:
             result, *rest = node.outputs
             if node.graph is not editor.graph or rest or result.uses() or result.is_graph_output():
                 continue
-            is_small = editor.facts.is_shape_data(result) or node.op_type == "Constant"
-            if editor.is_free(node) and (is_small or node in repeats):
+            if editor.is_free(node) and (editor.facts.is_shape_data(result) or node in repeats):
                 pending += [before for v in node.inputs if v and (before := v.producer())]
                 detach(node)
 

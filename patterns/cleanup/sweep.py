@@ -45,6 +45,7 @@ for _rule, _op_types in (
     (transforms.stft_as_product, ("STFT",)),
     (no_ops.drop_statistics, ("LayerNormalization",)),
     (merge_gate, ("MatMul",)),
+    (views.vector_as_column, ("MatMul",)),
     (no_ops.drop_no_op, no_ops.MAYBE_NO_OPS),
     (views.fix_target, ("Expand", "Reshape")),
 ):

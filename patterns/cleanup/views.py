@@ -134,9 +134,9 @@ def transpose_in_place(editor: Editor, join: ir.Node) -> str | None:
         return None
     facts, perm = editor.facts, _permutation(editor, transpose)
     before, joined = facts.shape(join.inputs[0]), facts.shape(join.outputs[0])
-    if not before or not joined or not perm or len(perm) != len(joined):
+    source, after = join.inputs[0], facts.shape(node.outputs[0])
+    if not before or not joined or not after or not perm or len(perm) != len(joined):
         return None
-    source, after = join.inputs[0], facts.shape(node.outputs[0]) or ()
     if (axes := _parted_permutation(before, joined, perm, after)) is None:
         parted = (*after[: len(after) - len(joined) + 1], *joined[1:])
         axes = _parted_permutation(parted, joined, perm, after) if perm[0] == 0 else None
@@ -190,6 +190,32 @@ def unflatten_gemm(editor: Editor, node: ir.Node) -> str | None:
         source = editor.insert(node, "Reshape", [source, editor.constant(target)])
     editor.rewrite(node, "Add", [editor.insert(node, "MatMul", [source, weight]), bias])
     return "Gemm unflattened"
+
+
+def vector_as_column(editor: Editor, node: ir.Node) -> str | None:
+    """ONNX Runtime folds a Transpose into a MatMul, and then gets its product by a vector wrong.
+
+    The other rules can bring the two together, in a model that it ran rightly.
+    """
+    matrix, vector = node.inputs
+    if len(editor.facts.shape(vector) or ()) != 1 or not _follows_transpose(editor, matrix):
+        return None
+    inputs, attributes = editor.with_list(vector, "axes", [1])
+    column = editor.insert(node, "Unsqueeze", inputs, **attributes)
+    last = len(editor.facts.shape(matrix) or ()) - 1
+    product = editor.insert(node, "MatMul", [matrix, column])
+    editor.rewrite(node, "Squeeze", *editor.with_list(product, "axes", [last]))
+    return "vector made a column"
+
+
+def _follows_transpose(editor: Editor, value: ir.Value | None) -> bool:
+    """Whether only scales and casts, which ONNX Runtime folds in too, lie between."""
+    while node := editor.producer(value, "Cast", "Div", "Mul"):
+        variables = [given for given in node.inputs if editor.facts.size(given) != 1]
+        if len(variables) != 1:
+            return False
+        (value,) = variables
+    return bool(editor.producer(value, "Transpose")) and len(editor.facts.shape(value) or ()) > 1
 
 
 def pad_in_conv(editor: Editor, node: ir.Node) -> str | None:
