@@ -1,6 +1,7 @@
 """Copies a plane of elements between any two layouts, on the CPU."""
 
-from onnxfuse.custom_ops.native.language import libc, move, transpose, unweave, weave
+from onnxfuse.custom_ops.native.language import fill, libc, move, transpose, unweave, weave
+from onnxfuse.custom_ops.native.moves import FILLED_BYTES
 
 LONG_COPY = 6
 """Elements side by side, from which a call of memcpy is faster than a loop."""
@@ -26,6 +27,10 @@ def copy_plane(
     if is_dense and length >= LONG_COPY:
         for row in range(rows):
             libc("memcpy", target + row * target_pitch, source + row * source_pitch, row_size)
+        return
+    if target_step == size and not source_step and row_size >= FILLED_BYTES:
+        for row in range(rows):
+            fill(target + row * target_pitch, source + row * source_pitch, size, row_size)
         return
     jumps = max(abs(target_step), abs(source_step)) > max(abs(target_pitch), abs(source_pitch))
     if rows > length if min(rows, length) < 8 else jumps:

@@ -121,6 +121,11 @@ def move(
     raise NotImplementedError
 
 
+def fill(target: int, source: int, size: int, total: int) -> None:
+    """Repeats one element of 1, 2, 4 or 8 bytes over `total` bytes: at least `FILLED_BYTES`."""
+    raise NotImplementedError
+
+
 def transpose(to: int, to_pitch: int, source: int, source_pitch: int, size: int, side: int) -> None:
     """Copies a square of elements of `size` bytes, transposed. `size` and `side` are constants."""
     raise NotImplementedError

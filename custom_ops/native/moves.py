@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnxfuse.custom_ops.native.assembly import Assembly
 
 WOVEN_BYTES = 32
+FILLED_BYTES = 64
 MOST_WAYS = {1: 4, 2: 7, 4: 7}
 """By an element's size. More rows of bytes are rare, and slow to compile."""
 
@@ -22,6 +23,24 @@ def move(out: Assembly, count: int, size: str, *places: str, widths: tuple[int, 
     if widths:
         rest = functools.partial(move, out, count, size, *places, widths=widths[1:])
         out.choose(out.let(f"icmp eq i64 {size}, {widths[0]}"), move_all, rest)
+
+
+def fill(out: Assembly, target: str, source: str, size: str, total: str) -> None:
+    """`language.fill`."""
+    start, element = (out.let(f"inttoptr i64 {word} to ptr") for word in (target, source))
+    last = out.let(f"sub i64 {total}, {FILLED_BYTES}")
+
+    def fill_with(width: int) -> None:
+        item, lanes = f"i{width * 8}", FILLED_BYTES // width
+        one = out.let(f"load <1 x {item}>, ptr {element}, align 1")
+        vector = _shuffle(out, f"<1 x {item}>", one, "poison", [0] * lanes)
+        with out.count("0", total, FILLED_BYTES) as index:
+            offset = out.let(f"call i64 @llvm.smin.i64(i64 {index}, i64 {last})")
+            place = out.let(f"getelementptr i8, ptr {start}, i64 {offset}")
+            out.do(f"store <{lanes} x {item}> {vector}, ptr {place}, align 1")
+
+    for width in (1, 2, 4, 8):
+        out.choose(out.let(f"icmp eq i64 {size}, {width}"), functools.partial(fill_with, width))
 
 
 def transpose(out: Assembly, size: int, side: int, *places: str) -> None:

@@ -308,6 +308,9 @@ class _Function:
                 words = (self.value(node).name for node in (width, *places))
                 moves.move(out, count, *words, widths=(4, 2, 8, 1))
                 return _Word("0")
+            case "fill", _:
+                moves.fill(out, *(self.value(node).name for node in nodes))
+                return _Word("0")
             case "transpose", [*places, ast.Constant(int(size)), ast.Constant(int(side))]:
                 moves.transpose(out, size, side, *(self.value(place).name for place in places))
                 return _Word("0")
