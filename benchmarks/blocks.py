@@ -176,3 +176,9 @@ def _reductions(scale: int, dtype: str) -> Iterator[Block]:
         shapes,
         dtype,
     )
+    nodes = """size = Shape(x) f = Reshape(x, groups) n = InstanceNormalization(f, u, v)
+        k = Reshape(n, size) m = Mul(k, g) a = Add(m, h) s = Sigmoid(a) y = Mul(a, s)"""
+    for shape in ((2, 1280, 16, 16), (scale, 128, 224, 224)):
+        each = (shape[1], 1, 1)
+        shapes = {"x": shape, "u": (32,), "v": (32,), "g": each, "h": each}
+        yield Block("reductions", "group norm, SiLU", nodes, shapes, dtype, {"groups": [0, 32, -1]})

@@ -49,6 +49,9 @@ class Kernel:
     loads: tuple[DType, ...]
     results: tuple[Expr, ...]
     per_row: tuple[bool, ...]
+    has_pieces: bool = False
+    """Whether a row is likely to span several channels, each with operands of its own. The CPU's
+    kernel then walks it a piece at a time, which would only slow other kernels down."""
 
     @cached_property
     def expressions(self) -> list[Expr]:

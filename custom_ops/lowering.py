@@ -126,7 +126,11 @@ def lower(body: Body) -> Lowered:
         raise UnsupportedError("the region has no inputs or no outputs")
     results, per_row, destinations = zip(*stores, strict=True)
     loaded = tuple(body.stored(inputs[number].dtype) for number, _ in state.loads)
-    kernel = Kernel(loaded, tuple(rewrite(results, _drop_round_trip)), per_row)
+    # Exporters spell a group norm as an instance norm between two reshapes.
+    has_pieces = any(
+        c.op_type in ("GroupNormalization", "InstanceNormalization") for c in body.calls
+    )
+    kernel = Kernel(loaded, tuple(rewrite(results, _drop_round_trip)), per_row, has_pieces)
     if state.rows and not kernel.reductions:  # as after a power of 0; the host would make rows
         raise UnsupportedError("none of its results depends on its reductions")
     return Lowered(

@@ -144,6 +144,7 @@ def _tables(lowered: Lowered) -> Program:
         ),
         **counted("sum", [numbers[shape] for shape in lowered.sums]),
         reduction_count=len(kernel.reductions),
+        has_pieces=kernel.has_pieces,
         stage_count=0 if lowered.is_product else len(kernel.stages(keep=False, reload=True)),
         boxes_per_launch=boxes_per_launch(lowered),
         cuda_lanes=0 if lowered.is_product else cuda_lanes(kernel),

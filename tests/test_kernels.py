@@ -308,6 +308,29 @@ def test_channel_norms_with_an_activation(runner, norm):
     check(runner, model, [(2, 6, 8, 8), (6,), (6,)], [(1, 4, 37), (4,), (4,)])
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2")])
+@pytest.mark.parametrize("first", ["s = Add(x, c)", "a = Add(x, c) \n s = Softsign(a)"])
+def test_a_group_s_channels_have_operands_of_their_own(runner, first, name, dtype):
+    """With lengths around those of the vectors, and with or without a value kept between passes."""
+    body = f"{first} \n n = GroupNormalization<num_groups=2>(s, g, h) \n y = Add(n, r)"
+    model = region(body, "x, c, g, h, r", "y, s", name, opset=21)
+    lengths = [1, 15, 16, 17, 32, 33, 100, 4099]
+    cases = [[(2, 6, n), (6, 1), (6,), (6,), (2, 6, n)] for n in lengths]
+    cases += [[(1, 4, 7, 9), (4, 1, 1), (4,), (4,), other] for other in [(9,), (7, 9), (4, 7, 1)]]
+
+    check(runner, model, *cases, dtype=dtype)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("float16", "f2"), ("double", "f8")])
+def test_an_operand_may_repeat_along_part_of_a_reduced_row(runner, name, dtype):
+    body = "t = Where(kept, x, c) \n y = ReduceMax<keepdims=0>(t, axes)"
+    model = region(body, "bool[] kept, x, c", "y, t", name, axes=ints(1, 2))
+    kept = np.array([[True], [False], [False], [True], [False]])
+    cases = [[kept, (40, 5, length), (5, 1)] for length in (7, 8, 9, 17, 33, 63, 64, 65, 200)]
+
+    check(runner, model, *cases, dtype=dtype)
+
+
 def test_a_reduction_between_transposes(runner):
     model = region("t = Transpose(x) \n s = LogSoftmax(t) \n y = Transpose(s)", "x")
 

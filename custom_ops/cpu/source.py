@@ -30,6 +30,10 @@ SUM_BLOCK = 64
 """Vectors that are added up before their total joins the row's, which keeps long sums accurate."""
 PREFETCH = 2048
 """Bytes ahead. It takes a fifth off short rows with gaps, such as rotary embedding's halves."""
+PARAMETERS = (
+    "ptr %box, ptr %streams, i64 %length, i64 %pieces, i64 %rows, ptr %scratch, i64 %spread"
+)
+"""`length` is that of a piece. A row is one piece, unless `Kernel.has_pieces`."""
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 
 
@@ -58,10 +62,7 @@ def cpu_source(kernel: Kernel, processor: Processor) -> CpuSource:
     )
     # Two registers for each value: a second, independent chain of instructions hides latency.
     writer = _Writer(kernel, 2 * register // min(widest, 4))
-    signature = (
-        "void @kernel(ptr %box, ptr %streams, i64 %length, i64 %rows, ptr %scratch, i64 %spread)"
-    )
-    function = writer.out.define(f"{signature} {ATTRIBUTES}")
+    function = writer.out.define(f"void @kernel({PARAMETERS}) {ATTRIBUTES}")
     stages = kernel.stages(keep=True, reload=True)
     accesses = sum(len(stage.loads + list(stage.recalls)) for stage in stages)
     cost = kernel.instructions + 4 * (accesses + len(kernel.results))
@@ -108,6 +109,7 @@ class _Writer:
         self.record = dict(zip(kept, offsets, strict=True))
         self.names: dict[Expr, str] = {}
         self.rows: dict[int, tuple[str, str]] = {}
+        self.scratch = "%scratch"
 
         self.is_abreast = self.out.let("icmp sge i64 %spread, 0")
         """Whether each lane holds a row of its own. See `Tiling.spread`."""
@@ -149,11 +151,36 @@ class _Writer:
                 offset = self.out.let(f"mul i64 {row}, {stride}")
                 start = self.out.let(f"getelementptr i8, ptr {address}, i64 {offset}")
                 self.rows[port] = start, mask
-            for load in loads:
-                self.spread_if_repeated(load)
-            self.load_tails(loads)
+            if not kernel.has_pieces:
+                self.prepare(loads)
             for stage in self.stages:
                 self.stage(stage)
+
+    def prepare(self, loads: Sequence[Expr]) -> None:
+        for load in loads:
+            self.spread_if_repeated(load)
+        self.load_tails(loads)
+
+    @contextlib.contextmanager
+    def pieces(self, stage: Stage) -> Iterator[None]:
+        """Points the ports and the scratch memory at each piece of the row in turn."""
+        if not self.kernel.has_pieces:
+            yield
+            return
+        let, starts, lanes = self.out.let, self.rows, self.vectors.lanes
+        padded = let(f"and i64 {let(f'add i64 %length, {lanes - 1}')}, {-lanes}")
+        with self.out.count("0", "%pieces", 1) as piece:
+            self.rows = {}
+            for port, (start, mask) in starts.items():
+                offset = let(f"mul i64 {piece}, {self.field(port, 'piece_stride')}")
+                self.rows[port] = let(f"getelementptr i8, ptr {start}, i64 {offset}"), mask
+            first = let(f"mul i64 {piece}, {padded}")
+            self.scratch = let(
+                f"getelementptr [{self.record_size} x i8], ptr %scratch, i64 {first}"
+            )
+            self.prepare(stage.loads)
+            yield
+        self.rows = starts
 
     def field(self, port: int, name: str) -> str:
         offset = port * size_of(Stream) + fields(Stream)[name].offset
@@ -209,14 +236,14 @@ class _Writer:
         kernel = self.kernel
         self.vectors.write(kernel.invariants(stage.roots, Level.ROW), self.names)
         if not stage.reductions:
-            self.store_rows()
             if self.stores:
-                with self.columns("0", "%length") as column:
+                with self.pieces(stage), self.columns("0", "%length") as column:
                     self.store_elements(column, self.compute(stage, column))
+            self.store_rows()
             return
         totals = {reduce: self.accumulator(reduce) for reduce in stage.reductions}
         size = SUM_BLOCK * self.vectors.lanes
-        with self.out.count("0", "%length", size) as start:
+        with self.pieces(stage), self.out.count("0", "%length", size) as start:
             parts = {reduce: self.accumulator(reduce) for reduce in stage.reductions}
             end = self.out.let(f"add i64 {start}, {size}")
             stop = self.out.let(f"call i64 @llvm.smin.i64(i64 %length, i64 {end})")
@@ -330,7 +357,8 @@ class _Writer:
 
     def in_scratch(self, expr: Expr, column: _Column) -> str:
         let, offset = self.out.let, self.record[expr] * self.vectors.lanes
-        record = let(f"getelementptr [{self.record_size} x i8], ptr %scratch, i64 {column.index}")
+        records = f"[{self.record_size} x i8], ptr {self.scratch}"
+        record = let(f"getelementptr {records}, i64 {column.index}")
         return let(f"getelementptr i8, ptr {record}, i64 {offset}")
 
     def store_rows(self) -> None:

@@ -160,6 +160,7 @@ class Program(Struct):
     """The shapes of the tensors that are summed."""
     sum_count: int
     reduction_count: int
+    has_pieces: bool
     stage_count: int
     boxes_per_launch: int
 

@@ -1,7 +1,8 @@
 """Runs boxes on the CPU, a tile at a time, on as many threads as the work is worth.
 
 A kernel takes rows in which each port is either contiguous or one repeated element. A port that is
-neither is staged: copied through a buffer that stays in the cache.
+neither is staged: copied through a buffer that stays in the cache. A group norm's kernel asks that
+only of each piece of a row.
 """
 
 from onnxfuse.custom_ops.host.copies import copy_plane
@@ -56,6 +57,7 @@ class Stream(Struct):
 
     address: int
     row_stride: int
+    piece_stride: int
     mask: int
 
 
@@ -64,6 +66,10 @@ class Tiling(Struct):
 
     box: Box
     span: int
+    plain: int
+    """The loops along which a kernel steps evenly: those of a piece, a row or a flat tile."""
+    pieces: int
+    """In a row."""
     is_copy: bool
     """Whether the box only moves elements. It then has the same tiles, but no kernel or buffers."""
     is_flat: bool
@@ -131,6 +137,12 @@ def plan(program: Program, box: Box, tiling: Tiling) -> None:
             swap_loops(program, box, 1, loop)
     tiling.box, tiling.span, tiling.length = box, span, length
     tiling.height = box.extent[span] if span < box.rank else 1
+    tiling.plain, tiling.pieces = span + tiling.is_flat, 1
+    if program.has_pieces and box.row_rank == 2 and box.extent[0] >= lanes and box.extent[1] > 1:
+        tiling.plain, tiling.pieces = 1, box.extent[1]
+        for number in range(program.load_count + program.store_count):
+            if is_staged(program, tiling, number):
+                tiling.plain, tiling.pieces = span, 1
     tiling.cost, tiling.spread = program.cpu_cost, NONE
     if not (tiling.is_flat or tiling.is_abreast):
         tiling.cost += ROW_COST // max(length, 1)
@@ -183,7 +195,7 @@ def is_turned(program: Program, tiling: Tiling) -> bool:
 
 def is_staged(program: Program, tiling: Tiling, number: int) -> bool:
     """Whether a kernel cannot reach a port where it is."""
-    box, loops = tiling.box, tiling.span + tiling.is_flat
+    box, loops = tiling.box, tiling.plain
     port = ports_of(box)[number]
     if port.address and tiling.is_abreast:
         return number >= program.load_count or not is_dense(box, port, 0, 2)
@@ -210,16 +222,18 @@ def run_tiles(run: Run, tiling: Tiling, first: int, last: int) -> None:
     port_count = program.load_count + program.store_count
     streams, buffers = local(Stream, port_count), local(int, port_count)
     unused = view(int, local(int, WIDEST_VECTOR // 8))
-    needed = program.cpu_carried * (tiling.run * abreast(program, tiling) + program.cpu_lanes)
+    padding = tiling.pieces * program.cpu_lanes
+    needed = program.cpu_carried * (tiling.run * abreast(program, tiling) + padding)
     for number in range(port_count):
         port, size, stream = ports_of(box)[number], program.ports[number].size, streams[number]
         stream.address, stream.row_stride, stream.mask, buffers[number] = unused, 0, 0, -1
+        stream.piece_stride = port.stride[1] if port.address and tiling.pieces > 1 else 0
         if not tiling.is_copy and is_staged(program, tiling, number):
             buffers[number] = needed
             needed += (tiling.rows * tiling.run * size + 63) & -64
             stream.mask = -1
         elif port.address and not tiling.is_abreast:  # then it is one element for the whole tile
-            stream.mask = -1 if is_dense(box, port, size, tiling.span + tiling.is_flat) else 0
+            stream.mask = -1 if is_dense(box, port, size, tiling.plain) else 0
             stream.row_stride = port.stride[tiling.span] if tiling.span < box.rank else 0
     memory = libc("malloc", needed + 64) if needed else 0
     if needed and not memory:
@@ -274,10 +288,14 @@ def run_tile(
             stage(program, tiling, number, address, buffer, length, rows)
             sources[number] = address if is_whole else 0
     if tiling.is_flat:
-        call(program.cpu_kernel, box, streams, length * rows, 1, scratch, NONE)
+        call(program.cpu_kernel, box, streams, length * rows, 1, 1, scratch, NONE)
     else:
         groups = (rows + group - 1) // group if tiling.is_abreast else rows
-        call(program.cpu_kernel, box, streams, length * group, groups, scratch, tiling.spread)
+        pieces = tiling.pieces
+        length_of_one = box.extent[0] if pieces > 1 else length * group
+        call(
+            program.cpu_kernel, box, streams, length_of_one, pieces, groups, scratch, tiling.spread
+        )
     for number in range(program.load_count, port_count):
         if buffers[number]:
             width = 1 if is_per_row(program, number) else length
